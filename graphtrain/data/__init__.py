@@ -1,0 +1,1 @@
+"""Packed graphs: cleaning, the store, splits, encoding and batching."""

@@ -1,0 +1,107 @@
+"""Deciding what a column of text holds: numbers, vectors of numbers or categories."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from graphtrain.data.chunks import named, vector_columns
+from graphtrain.data.graphs import Columns
+from graphtrain.errors import InputError
+
+# Among numbers these mean an empty cell. Among text they are text: NA is sodium, or Namibia.
+_NO_VALUE = ["na", "n/a", "#n/a", "null", "none", "-", "?", "."]
+_NUMBER = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?i:nan|inf))"
+_VECTOR = rf"^\[\s*{_NUMBER}\s*\]$|^[\[(]?\s*{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})+\s*[\])]?$"
+
+
+def is_blank(text: pl.Series) -> pl.Series:
+    return text.is_null() | text.str.to_lowercase().is_in(_NO_VALUE)
+
+
+@dataclass(frozen=True)
+class Census:
+    """What the cells of one column look like. The censuses of a column's pieces add up."""
+
+    numbers: int = 0
+    vectors: int = 0
+    words: int = 0
+    vector_width: int = 0
+    first_word: str | None = None
+
+    @classmethod
+    def of(cls, text: pl.Series, where: str, rows: pl.Series | None = None) -> Self:
+        is_number = text.cast(pl.Float64, strict=False).is_not_null()
+        others = (text.is_not_null() & ~is_number).arg_true()
+        others = others.filter(~is_blank(text.gather(others)))
+        is_vector = text.gather(others).str.contains(_VECTOR)
+        vectors, words = others.filter(is_vector), others.filter(~is_vector)
+        width = text.gather(vectors[:1]).str.count_matches(_NUMBER)[0] if len(vectors) else 0
+        example = None
+        if len(others):
+            first = words[0] if len(words) else others[0]
+            example = f"'{text[first]}' in {where}" + ("" if rows is None or rows[first] is None else f", row {rows[first]}")
+        return cls(int(is_number.sum()), len(vectors), len(words), width, example)
+
+    def __add__(self, other: "Census") -> "Census":
+        return Census(
+            self.numbers + other.numbers,
+            self.vectors + other.vectors,
+            self.words + other.words,
+            self.vector_width or other.vector_width,
+            self.first_word or other.first_word,
+        )
+
+    def kind(self, name: str, categorical: list[str]) -> str:
+        """One of number, vector and category. A few words among numbers are an error."""
+        if self.vectors and not self.numbers and not self.words:
+            return "vector"
+        if named([name], categorical) or self.words >= max(1, self.numbers + self.vectors):
+            return "category"
+        if self.words or self.vectors:
+            raise InputError(
+                f"The column {name} holds mostly numbers, but also {self.first_word}. Correct or empty "
+                f"such cells, or read the column as categories with dataset.categorical=[{name}]."
+            )
+        return "number"
+
+
+def to_numbers(text: pl.Series) -> np.ndarray:
+    """Empty cells become NaN. A written NaN becomes infinite, and so is rejected."""
+    return text.cast(pl.Float64, strict=False).fill_nan(np.inf).fill_null(np.nan).to_numpy()
+
+
+def to_columns(
+    frame: pl.DataFrame, census: dict[str, Census], categorical: list[str]
+) -> tuple[Columns, dict[int, str]]:
+    """The columns that `census` lists, and what is wrong with each row that is wrong."""
+    numbers: dict[str, np.ndarray] = {}
+    texts: dict[str, pl.Series] = {}
+    problems: dict[int, str] = {}
+    for name, cells in census.items():
+        kind = cells.kind(name, categorical)
+        if kind == "category":
+            texts[name] = frame[name]
+        elif kind == "number":
+            numbers[name] = to_numbers(frame[name])
+        else:
+            lists, width = frame[name].str.extract_all(_NUMBER), cells.vector_width
+            lengths = lists.list.len().fill_null(0).to_numpy()
+            for row in np.flatnonzero((lengths != width) & (lengths > 0)):
+                problems[int(row)] = f"its {name} has {lengths[row]} values where others have {width}"
+            elements = [to_numbers(lists.list.get(i, null_on_oob=True)) for i in range(width)]
+            numbers |= vector_columns(name, np.stack(elements, axis=1))
+    columns = Columns.of(frame.height, numbers, texts)
+    for row, column in np.argwhere(np.isinf(columns.numbers)).tolist():
+        problems[row] = f"its {columns.number_names[column]} is NaN or infinite; an empty cell would be imputed"
+    return columns, problems
+
+
+def typed_columns(frame: pl.DataFrame, categorical: list[str], places: pl.Series) -> Columns:
+    """Columns of the graph table. `places` says where each row came from."""
+    census = {column.name: Census.of(column, "the graph table") for column in frame}
+    columns, problems = to_columns(frame, census, categorical)
+    for row, problem in problems.items():
+        raise InputError(f"A graph feature is wrong in {places[row]}: {problem}.")
+    return columns
