@@ -1,0 +1,1 @@
+"""One module a format. Each yields chunks of packed graphs."""

@@ -1,0 +1,116 @@
+"""Graphs from rows of nodes and rows of edges that come in any order and need not fit in memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from graphtrain.data import graphs as packing
+from graphtrain.data.cells import Census, to_columns
+from graphtrain.data.chunks import Chunk, Source, named, plain_name, user_columns
+from graphtrain.data.graphs import Graphs, cut, offsets
+from graphtrain.errors import listing
+from graphtrain.readers.delimited import ROW
+
+GRAPH, NODE, SOURCE, TARGET = "__graph", "__node", "__source", "__target"
+_INDEX = "__index"
+_NEVER_FEATURES = ("id", "index", "unnamed_0", "split", "fold", "group", "mask")
+
+
+class Rows:
+    """Pieces with GRAPH (a position in the graph table), ROW, node ids and features, on disk."""
+
+    def __init__(self, name: str, folder: Path, keys: tuple[str, ...], categorical: list[str]) -> None:
+        self.name, self.folder, self.keys, self.categorical = name, folder, keys, categorical
+        self.census: dict[str, Census] = {}
+        self.left_out: dict[str, None] = {}
+        self.ignored: set[str] = set()
+        self._counts: list[tuple[np.ndarray, np.ndarray]] = []
+        folder.mkdir()
+
+    def add(self, piece: pl.DataFrame, ignore: list[str]) -> None:
+        self.ignored.update(named(user_columns(piece), ignore))
+        features = [name for name in user_columns(piece) if name not in self.ignored]
+        for name in features:
+            plain = plain_name(name)
+            is_bookkeeping = plain in _NEVER_FEATURES or plain.endswith(("_id", "_mask", "_split"))
+            if is_bookkeeping and not named([name], self.categorical):
+                self.left_out[name] = None
+            else:
+                self.census[name] = self.census.get(name, Census()) + Census.of(piece[name], self.name, piece[ROW])
+        piece = piece.select(GRAPH, ROW, *self.keys, *(name for name in features if name in self.census)).sort(GRAPH)
+        with (self.folder / str(len(self._counts))).open("wb") as file:
+            piece.write_parquet(file, compression="lz4", row_group_size=20_000, statistics=False)
+        runs = piece[GRAPH].rle().struct.unnest()
+        self._counts.append((runs["value"].to_numpy(), offsets(runs["len"].to_numpy())))
+
+    def counts(self, graphs: int) -> np.ndarray:
+        counts = np.zeros(graphs, dtype=np.int64)
+        for positions, ptr in self._counts:
+            counts[positions] += np.diff(ptr)
+        return counts
+
+    def of_graphs(self, first: int, stop: int) -> pl.DataFrame:
+        schema = {GRAPH: pl.Int64, ROW: pl.Int64} | dict.fromkeys([*self.keys, *self.census], pl.String)
+        parts = [pl.DataFrame(schema=schema)]
+        for i, (positions, ptr) in enumerate(self._counts):
+            start, end = ptr[np.searchsorted(positions, [first, stop])].tolist()
+            if end > start:
+                parts.append(pl.scan_parquet(self.folder / str(i), glob=False).slice(start, end - start).collect())
+        return pl.concat(parts, how="diagonal_relaxed").select(list(schema))
+
+    def place(self, row: int | None) -> str:
+        return "" if row is None else f" ({self.name}, row {row})"
+
+
+def assemble(table: pl.DataFrame, nodes: Rows | None, edges: Rows, source: Source) -> Iterator[Chunk]:
+    """Without `nodes`, a graph's nodes are the ends of its edges."""
+    sizes = edges.counts(table.height) + (nodes.counts(table.height) if nodes else 0)
+    source = replace(source, ignored=sorted(edges.ignored | (nodes.ignored if nodes else set())))
+    if left_out := [name for rows in (nodes, edges) if rows for name in rows.left_out]:
+        note = f"Not features, since they are ids, splits, groups or masks: {listing(left_out)}"
+        source = replace(source, notes=[*source.notes, note])
+    for part in cut(np.arange(table.height), sizes, packing.BLOCK_SIZE):
+        graphs, problems = _join(int(part[0]), len(part), nodes, edges)
+        yield Chunk(graphs, table.slice(int(part[0]), len(part)), source, problems)
+
+
+def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Graphs, dict[int, str]]:
+    problems: dict[int, str] = {}
+    edge_rows = edges.of_graphs(first, first + count).sort(GRAPH, ROW)
+    if nodes:
+        node_rows = nodes.of_graphs(first, first + count)
+    else:
+        ends = [edge_rows.select(GRAPH, pl.col(end).alias(NODE)).unique() for end in (SOURCE, TARGET)]
+        node_rows = pl.concat(ends).unique().drop_nulls().with_columns(pl.lit(0).alias(ROW))
+    # By id, so that the order of the rows cannot change a result.
+    node_rows = node_rows.sort(GRAPH, pl.col(NODE).cast(pl.Int64, strict=False), NODE, ROW)
+    node_ptr = offsets(np.bincount(node_rows[GRAPH].to_numpy() - first, minlength=count))
+    local = np.arange(node_rows.height) - np.repeat(node_ptr[:-1], np.diff(node_ptr))
+    repeated = (pl.col(NODE) == pl.col(NODE).shift()) & (pl.col(GRAPH) == pl.col(GRAPH).shift())
+    if nodes:
+        wrong = node_rows.filter(repeated | pl.col(NODE).is_null()).unique(GRAPH, keep="first")
+        for graph, node, row in wrong.select(GRAPH, NODE, ROW).rows():
+            what = "a node has no id" if node is None else f"the node id '{node}' is a duplicate"
+            problems[graph - first] = what + nodes.place(row)
+
+    lookup = node_rows.select(GRAPH, NODE, pl.Series(_INDEX, local)).filter(~repeated.fill_null(False))
+    pairs = np.empty((edge_rows.height, 2), dtype=np.int64)
+    for i, end in enumerate((SOURCE, TARGET)):
+        found = edge_rows.select(GRAPH, ROW, pl.col(end).alias(NODE)).join(lookup, on=[GRAPH, NODE], how="left", maintain_order="left")
+        unknown = found.filter(pl.col(_INDEX).is_null()).unique(GRAPH, keep="first")
+        for graph, node, row in unknown.select(GRAPH, NODE, ROW).rows():
+            what = "an edge has an empty end" if node is None else f"an edge leads to the unknown node '{node}'"
+            problems[graph - first] = what + edges.place(row)
+        pairs[:, i] = found[_INDEX].fill_null(0).to_numpy()
+
+    columns = []
+    for rows, frame in ((nodes, node_rows), (edges, edge_rows)):
+        typed, wrong_rows = to_columns(frame, rows.census if rows else {}, edges.categorical if rows is None else rows.categorical)
+        for index, problem in wrong_rows.items():
+            problems.setdefault(frame[GRAPH][index] - first, problem + (rows or edges).place(frame[ROW][index]))
+        columns.append(typed)
+    edge_ptr = offsets(np.bincount(edge_rows[GRAPH].to_numpy() - first, minlength=count))
+    return Graphs(node_ptr, edge_ptr, pairs, columns[0], columns[1]), problems
