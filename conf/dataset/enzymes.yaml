@@ -1,0 +1,2 @@
+name: ENZYMES
+format: tu

@@ -1,0 +1,2 @@
+name: IMDB-BINARY
+format: tu

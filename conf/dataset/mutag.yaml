@@ -1,0 +1,2 @@
+name: MUTAG
+format: tu

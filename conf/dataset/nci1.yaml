@@ -1,0 +1,2 @@
+name: NCI1
+format: tu

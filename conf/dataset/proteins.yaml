@@ -1,0 +1,2 @@
+name: PROTEINS
+format: tu

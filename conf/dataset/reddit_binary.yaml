@@ -1,0 +1,2 @@
+name: REDDIT-BINARY
+format: tu

@@ -1,0 +1,2 @@
+# Any TUDataset set: dataset=tu dataset.name=NAME
+format: tu

@@ -1,0 +1,6 @@
+layer: gat
+hidden: 64
+layers: 3
+norm: batch
+residual: true
+heads: 4

@@ -1,0 +1,5 @@
+layer: gin
+hidden: 64
+layers: 3
+norm: batch
+residual: true

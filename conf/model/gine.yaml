@@ -1,0 +1,5 @@
+layer: gine
+hidden: 64
+layers: 3
+norm: batch
+residual: true

@@ -1,0 +1,2 @@
+# Another name for add.
+name: add

@@ -1,0 +1,81 @@
+"""`graphtrain evaluate`: score a saved model again, on its own splits or on a whole other set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphtrain.commands.loading import describe, open_data
+from graphtrain.commands.predict import warn_of_direction
+from graphtrain.commands.resume import check_trust
+from graphtrain.commands.train import study_metrics
+from graphtrain.config import Composer, only_keys, settings, with_settings
+from graphtrain.data.batching import GraphDataset
+from graphtrain.data.chunks import named, user_columns
+from graphtrain.data.dataset import Dataset
+from graphtrain.engines.choice import choose_engine
+from graphtrain.engines.devices import computing, resolve_device
+from graphtrain.errors import InputError
+from graphtrain.files import read_json
+from graphtrain.readers.sources import open_source
+from graphtrain.runs.folder import MODEL, SPLIT, RunFolder
+from graphtrain.runs.model_file import Blueprint, load_model
+from graphtrain.schema import METRICS, Config
+
+_KEYS = ("dataset", "eval", "batch_size", "engine", "device", "threads")
+
+
+def evaluate(path: Path, arguments: Sequence[str], trust_code: bool) -> dict[str, Any]:
+    folder = RunFolder.open(path)
+    groups = folder.folds()
+    changes = only_keys(settings(arguments), _KEYS, "evaluate")
+    if "batch_size" in changes:
+        changes.setdefault("eval.batch_size", changes.pop("batch_size"))
+    config = with_settings(folder.values(), {key: value for key, value in changes.items() if key != "dataset"})
+    check_trust(config, folder, trust_code)
+    is_external = bool(changes.keys() & {"dataset", "dataset.path", "dataset.name"})
+    if is_external:
+        data = _external_data([a for a in arguments if a.lstrip("+").startswith("dataset")], config, load_model(groups[0][0] / MODEL, trust_code)[0])
+    else:
+        data = open_data(config)
+        if data.digest != folder.provenance()["data_hash"]:
+            raise InputError(f"{data.name} has changed since {folder.path} was trained. Restore it, or score it as a whole with dataset.path=PATH.")
+    with computing(config.threads):
+        scores = [[_score(run, config, data, is_external, trust_code) for run in group] for group in groups]
+    return scores[0][0] if folder.kind == "run" else study_metrics(scores) | {"runs": folder.metrics()["runs"]}
+
+
+def _external_data(arguments: list[str], config: Config, blueprint: Blueprint) -> Dataset:
+    """The new data, read as the training data was unless the arguments say otherwise."""
+    spec = Composer().compose(arguments).dataset
+    remembered = blueprint.read_options()
+    spec = spec.but(**{key: value for key, value in remembered if key not in spec.model_fields_set})
+    name, store = open_source(spec)
+    columns = user_columns(store.content.table)
+    if not spec.label and len(named(columns, blueprint.task.labels)) == len(blueprint.task.labels):
+        spec = spec.but(label=blueprint.task.labels)
+    if "on_invalid" not in spec.model_fields_set:
+        spec = spec.but(on_invalid=config.dataset.on_invalid)
+    data = Dataset.of(store, name, spec.but(graph_features=blueprint.features.graph_columns), blueprint.task)
+    describe(data)
+    warn_of_direction(blueprint, data.store.content)
+    return data
+
+
+def _score(run: RunFolder, config: Config, data: Dataset, is_external: bool, trust_code: bool) -> dict[str, Any]:
+    blueprint, network = load_model(run / MODEL, trust_code)
+    task, graphs = blueprint.task, GraphDataset.of(data, blueprint.features)
+    engine = choose_engine(config.engine, network, task, resolve_device(config.device))
+    if is_external:
+        parts = {"test": np.arange(len(data))}
+    else:
+        index, saved = {graph: i for i, graph in enumerate(data.ids)}, read_json(run / SPLIT)
+        parts = {part: np.array([index[graph] for graph in saved[part]]) for part in ("val", "test")}
+    metrics = run.metrics() | {"engine": engine.name, "data": data.counts(), "val": dict.fromkeys(METRICS)}
+    for part, indices in parts.items():
+        logits = engine.infer(graphs, indices, config.eval).logits
+        metrics[part] = task.score(logits, data.targets[indices])
+    if task.multilabel:
+        metrics["test_by_task"] = task.score_parts(task.probabilities(logits), data.targets[parts["test"]])
+    return metrics

@@ -1,0 +1,99 @@
+"""Opening the data that a config names, saying what was understood, and splitting it."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from graphtrain.data.chunks import NO_NODES, PROBLEM, named, user_columns
+from graphtrain.data.dataset import Dataset, problem_lines
+from graphtrain.data.graphs import Columns
+from graphtrain.data.inspection import class_counts
+from graphtrain.data.splits import Split, make_splits
+from graphtrain.errors import InputError, counted, listing, suggest
+from graphtrain.events import log
+from graphtrain.readers.sources import open_source
+from graphtrain.readers.split_files import read_splits
+from graphtrain.schema import Config
+
+_FEW_VALUES = 20
+
+
+def open_data(config: Config) -> Dataset:
+    spec = config.dataset
+    if spec.test_path and not spec.path:
+        raise InputError("dataset.test_path needs dataset.path, which names the training data.")
+    name, store = open_source(spec)
+    data = Dataset.of(store, name, spec, config.task, config.split.column)
+    known = [*data.graphs.node.names, *data.graphs.edge.names, *user_columns(data.table), *data.source.ignored]
+    for key, names in (("categorical", spec.categorical), ("ignore", spec.ignore)):
+        for column in names:
+            if not named(known, [column]):
+                raise InputError(f"dataset.{key} names the column '{column}', which the data lacks. {suggest(column, known)}")
+    return data
+
+
+def split_data(data: Dataset, config: Config) -> list[Split]:
+    """Every fold, whichever of them split.fold picks."""
+    spec = config.split
+    if spec.method in ("file", "column") and config.dataset.test_path:
+        raise InputError(f"split={spec.method} and dataset.test_path both say which graphs are for testing. Keep one.")
+    splits = read_splits(data, spec) if spec.method == "file" else make_splits(data, spec)
+    if spec.fold is not None and spec.fold >= len(splits):
+        raise InputError(f"split.fold={spec.fold} does not exist: this split has {counted(len(splits), 'fold')}, counted from 0.")
+    return splits
+
+
+def describe(data: Dataset) -> None:
+    counts, content, task = data.counts(), data.store.content, data.task
+    direction = {True: "directed", False: "undirected, each counted both ways", None: "as listed"}[data.source.directed]
+    log.info(
+        "Data: %s (%s): %s, %s, %s (%s)",
+        *(data.name, data.source.format, *(counted(counts[f"{noun}s"], noun) for noun in ("graph", "node", "edge")), direction),
+    )
+    if task.multilabel:
+        log.info("Label: %s (multilabel, %s)", listing(task.labels, 4), counted(int((data.targets < 0).sum()), "missing cell"))
+    else:
+        positive = f", positive class {task.classes[task.positive]}" if task.kind == "binary" else ""
+        classes = listing((f"{name}: {count:,}" for name, count in class_counts(data).items()), 6)
+        log.info("Label: %s (%s%s): %s", task.labels[0], task.kind, positive, classes)
+    log.info("Node features: %s", _features(data.graphs.node) or "none, so the degree is encoded")
+    if data.graphs.edge.names:
+        log.info("Edge features: %s%s", _features(data.graphs.edge), f"; the weight is {data.source.weight}" if data.source.weight else "")
+    for note in data.source.notes:
+        log.info("%s", note)
+    if hinted := [name for columns in (data.graphs.node, data.graphs.edge) for name in _few_integers(columns) if name != data.source.weight]:
+        names = ",".join(dict.fromkeys(re.sub(r"\[\d+\]$", "", name) for name in hinted))
+        log.info("Integers with few values are read as numbers. If they are categories, set dataset.categorical=[%s]", names)
+    if content.merged_edges:
+        log.info("Merged %s", counted(content.merged_edges, "repeated edge"))
+    if content.one_way_edges:
+        log.warning(
+            "One-way edges: %s listed without the reverse, so messages pass in one direction only. If the graphs are "
+            "undirected, set dataset.directed=false; if not, dataset.directed=true",
+            f"{content.one_way_edges:,}",
+        )
+    empty = data.skipped[PROBLEM] == NO_NODES
+    if empty.any():
+        log.warning("Dropped %s with no nodes", counted(int(empty.sum()), "graph"))
+    if not empty.all():
+        log.warning("Skipped %s, such as %s", counted(int((~empty).sum()), "invalid graph"), problem_lines(data.skipped.filter(~empty)[:1]).strip())
+
+
+def _features(columns: Columns) -> str:
+    def grouped(names: list[str]) -> str:
+        sizes = Counter(re.sub(r"\[\d+\]$", "", name) for name in names)
+        return listing(name if size == 1 else f"{name} x{size}" for name, size in sizes.items())
+
+    kinds = (("numbers", columns.number_names), ("categories", list(columns.categories)))
+    return "; ".join(f"{grouped(names)} ({kind})" for kind, names in kinds if names)
+
+
+def _few_integers(columns: Columns) -> list[str]:
+    found = []
+    for name in columns.number_names[:100]:
+        values = np.unique(columns.number(name)[:100_000])
+        values = values[~np.isnan(values)]
+        if 2 < len(values) <= _FEW_VALUES and (values % 1 == 0).all():
+            found.append(name)
+    return found

@@ -1,0 +1,1 @@
+"""The one LightningModule and what surrounds it. Nothing else imports Lightning."""

@@ -1,0 +1,37 @@
+"""Optimisers, and learning rates as a function of the history, which leaves no state to restore."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from graphtrain.schema import TrainSpec
+
+PLATEAU_EPOCHS = 10
+PLATEAU_FACTOR = 0.5
+
+
+def build_optimizer(parameters: Iterable[nn.Parameter], spec: TrainSpec) -> torch.optim.Optimizer:
+    if spec.optimizer == "sgd":
+        return torch.optim.SGD(parameters, spec.lr, spec.momentum, weight_decay=spec.weight_decay, fused=True)
+    kind = torch.optim.AdamW if spec.optimizer == "adamw" else torch.optim.Adam
+    return kind(parameters, spec.lr, weight_decay=spec.weight_decay, fused=True)
+
+
+def learning_rates(spec: TrainSpec, steps: int, badness: Sequence[float]) -> np.ndarray:
+    """The rate of each step of the next epoch. `badness` has the monitored value of each so far."""
+    time = len(badness) + np.arange(steps) / steps
+    factor = np.ones(steps)
+    if spec.schedule == "cosine":
+        share = np.maximum(time - spec.warmup_epochs, 0) / max(spec.epochs - spec.warmup_epochs, 1)
+        factor = (1 + np.cos(np.pi * share)) / 2
+    elif spec.schedule == "plateau":
+        best, waited = np.inf, 0
+        for value in badness:
+            best, waited = (value, 0) if value < best else (best, waited + 1)
+            if waited > PLATEAU_EPOCHS:
+                factor, waited = factor * PLATEAU_FACTOR, 0
+    if spec.warmup_epochs:
+        factor *= np.minimum((time + 1 / steps) / spec.warmup_epochs, 1)
+    return spec.lr * factor
