@@ -15,7 +15,7 @@ from graphtrain.data.dataset import Dataset
 from graphtrain.data.features import Features
 from graphtrain.data.splits import Split
 from graphtrain.engines.base import Engine
-from graphtrain.engines.choice import choose_engine
+from graphtrain.engines.choice import choose_engine, hint_at_cpu
 from graphtrain.engines.devices import resolve_device
 from graphtrain.errors import InputError, RunError
 from graphtrain.events import log
@@ -91,6 +91,7 @@ def prepare(config: Config, data: Dataset, split: Split) -> Run:
     pool = "" if config.model.network else f" with {config.pool.name} pooling"
     log.info("Model: %s%s, %s parameters", config.model.name, pool, f"{size:,}")
     engine = choose_engine(config.engine, network, task, device, config.training(), config.num_devices)
+    hint_at_cpu(engine, graphs.node_counts, int(config.batch_size))
     return Run(config, data, split, blueprint, graphs, engine)
 
 

@@ -40,8 +40,9 @@ class GraphDataset(torch.utils.data.Dataset[Data]):
         self.graph_attr = features.graph_attr(table, self.tally)
         node_columns = len(graphs.node.names) + features.walk_steps + 2
         cells = self.node_counts.sum() * node_columns + self.edge_counts.sum() * (len(graphs.edge.names) + 1)
+        self.encoded_bytes = 8 * int(cells)
         self.resident: Encoded | None = None
-        if 8 * cells <= RESIDENT_BYTES:
+        if self.encoded_bytes <= RESIDENT_BYTES:
             self.resident = features.encode(graphs.take(rows), self.graph_attr, self.tally)
         else:
             for _, block in graphs.blocks(rows):

@@ -96,7 +96,7 @@ class ReferenceEngine(Engine):
             self._update(step.lr)
         return total
 
-    def _update(self, lr: float) -> None:
+    def _update(self, lr: float | Tensor) -> None:
         optimizer, scaler, clip = self.training.optimizer, self.training.scaler, self.training.spec.grad_clip
         optimizer.param_groups[0]["lr"] = lr
         if clip is not None:

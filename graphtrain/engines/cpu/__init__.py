@@ -1,0 +1,1 @@
+"""The fast CPU engine: Numba kernels that take many optimiser steps in one call."""
