@@ -1,7 +1,8 @@
 """Targets, loss, metrics and decoding for binary, multiclass and multilabel classification."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -39,6 +40,17 @@ def _identity(label: str) -> float | str:
     if number is not None:
         return number
     return label.lower() if label.lower() in ("true", "false") else label
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Torch's threads spin for milliseconds after any work, on the cores that the fast engine needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @dataclass(frozen=True)
@@ -175,6 +187,7 @@ class Task:
         problems = self.one_against_rest(self.probabilities(logits), targets).values()
         return replace(self, thresholds=[_best_threshold(*problem, goal) for problem in problems])
 
+    @_on_one_thread()
     def score(self, logits: np.ndarray, targets: np.ndarray) -> Scores:
         """Every metric, averaged over the labels or classes for which it is defined."""
         weights = self.target_weights(targets).astype(np.float64)

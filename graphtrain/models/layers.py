@@ -31,6 +31,8 @@ class Layer:
     build: Callable[[int, ModelSpec, Widths], nn.Module]
     # The fields of a batch that `forward` takes by name, after x.
     inputs: tuple[str, ...]
+    # Whether the network adds self-loops for it, once, where each layer would do so again.
+    wants_self_loops: bool = False
 
 
 def _gin(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
@@ -39,7 +41,7 @@ def _gin(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
 
 
 def _gat(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
-    return geometric.GATConv(width, spec.hidden // spec.heads, spec.heads, edge_dim=widths.edge or None)
+    return geometric.GATConv(width, spec.hidden // spec.heads, spec.heads, edge_dim=widths.edge or None, add_self_loops=False)
 
 
 def _gps(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
@@ -57,7 +59,7 @@ LAYERS = {
     "gine": Layer(_gin, ("edge_index", "edge_attr")),
     "sage": Layer(lambda width, spec, _: geometric.SAGEConv(width, spec.hidden), ("edge_index",)),
     "graphconv": Layer(lambda width, spec, _: geometric.GraphConv(width, spec.hidden), ("edge_index", "edge_weight")),
-    "gat": Layer(_gat, ("edge_index", "edge_attr")),
+    "gat": Layer(_gat, ("edge_index", "edge_attr"), wants_self_loops=True),
     "rgcn": Layer(_rgcn, ("edge_index", "edge_type")),
     "gps": Layer(_gps, ("edge_index", "batch", "edge_attr")),
     "mlp": Layer(lambda width, spec, _: nn.Linear(width, spec.hidden), ()),

@@ -8,10 +8,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 from torch_geometric import nn as geometric
+from torch_geometric import utils
 from torch_geometric.data import Batch
 
 from graphtrain.errors import InputError
-from graphtrain.models.layers import Widths, build_user_class, find_layer, import_class
+from graphtrain.models.layers import Layer, Widths, build_user_class, find_layer, import_class
 from graphtrain.models.pools import build_pool
 from graphtrain.schema import ModelSpec
 
@@ -19,17 +20,15 @@ from graphtrain.schema import ModelSpec
 class Block(nn.Module):
     """Convolution, norm, ReLU, dropout, residual; then a feed-forward block, if asked for."""
 
-    def __init__(self, width: int, spec: ModelSpec, widths: Widths) -> None:
+    def __init__(self, layer: Layer, width: int, spec: ModelSpec, widths: Widths) -> None:
         super().__init__()
-        layer = find_layer(spec.layer)
-        self.inputs, self.residual = layer.inputs, spec.residual
+        self.residual = spec.residual
         self.conv = layer.build(width, spec, widths)
         self.norm = _norm(spec)
         self.dropout = nn.Dropout(spec.dropout)
         self.feed_forward = _perceptron([spec.hidden, 2 * spec.hidden, spec.hidden], spec.dropout) if spec.feed_forward else None
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        inputs = {name: batch[name] for name in self.inputs if name in batch}
+    def forward(self, x: Tensor, inputs: dict[str, Tensor], batch: Batch) -> Tensor:
         out = self.conv(x, **inputs)
         if isinstance(self.norm, geometric.GraphNorm):
             out = self.norm(out, batch.batch, batch.num_graphs)
@@ -44,12 +43,12 @@ class Block(nn.Module):
 class Network(nn.Module):
     def __init__(self, spec: ModelSpec, pool: str, widths: Widths, outputs: int) -> None:
         super().__init__()
-        self.spec, self.pool_name = spec, pool
+        self.spec, self.pool_name, self.layer = spec, pool, find_layer(spec.layer)
         # The canonical GCN and the MLP read the features directly, unless a sum needs equal widths.
         direct = spec.layer in ("gcn", "mlp") and not spec.residual
         self.project = None if direct else nn.Linear(widths.node, spec.hidden)
         self.blocks = nn.ModuleList(
-            Block(widths.node if direct and i == 0 else spec.hidden, spec, widths) for i in range(spec.layers)
+            Block(self.layer, widths.node if direct and i == 0 else spec.hidden, spec, widths) for i in range(spec.layers)
         )
         self.virtual_node = nn.ModuleList(
             _perceptron([spec.hidden] * 3, spec.dropout) for _ in range(spec.layers - 1 if spec.virtual_node else 0)
@@ -60,9 +59,13 @@ class Network(nn.Module):
     def embed(self, batch: Batch) -> Tensor:
         """[graphs, pooled width]"""
         x = batch.x if self.project is None else self.project(batch.x)
+        inputs = {name: batch[name] for name in self.layer.inputs if name in batch}
+        if self.layer.wants_self_loops:
+            edges = utils.remove_self_loops(batch.edge_index, inputs.get("edge_attr"))
+            inputs["edge_index"], inputs["edge_attr"] = utils.add_self_loops(*edges, fill_value="mean", num_nodes=len(x))
         states, shared = [], None
         for i, block in enumerate(self.blocks):
-            x = block(x, batch)
+            x = block(x, inputs, batch)
             states.append(x)
             if i < len(self.virtual_node):
                 # A mean, so that the message does not grow with the graph.

@@ -52,15 +52,21 @@ def prepared(settings: str, epochs: int, device: str = "cpu") -> tuple[Run, list
 
 def race(run: Run, graphs: list[Data], wrap: Callable[[Any], Any] = lambda model: model) -> tuple[float, float]:
     """The median seconds of a plain epoch and of one of ours."""
-    if run.config.model.layer == "gcn":
-        model: torch.nn.Module = plain.GCN(graphs[0].num_features, run.config.model.hidden, run.data.task.width)
+    if by_hand := {"gcn": plain.GCN, "gat": plain.GAT}.get(run.config.model.layer):
+        model: torch.nn.Module = by_hand(graphs[0].num_features, run.config.model.hidden, run.data.task.width)
     else:
         model = copy.deepcopy(run.engine.network)
     device = str(run.engine.device)
     model = wrap(model.to(device))
     loader, optimizer = DataLoader(graphs, 32, shuffle=True), torch.optim.Adam(model.parameters(), run.config.lr)
     theirs: list[float] = []
-    state = run.fit(Checkpoint(), lambda _: theirs.append(seconds(lambda: plain.train_epoch(model, loader, optimizer, device))))
+
+    def plain_epoch(module: object) -> None:
+        theirs.append(seconds(lambda: plain.train_epoch(model, loader, optimizer, device)))
+        # Torch's threads spin on for some milliseconds, which is not our epoch's cost.
+        time.sleep(0.02)
+
+    state = run.fit(Checkpoint(), plain_epoch)
     return median(theirs[1:]), median(row["train_seconds"] for row in state.history[1:])
 
 

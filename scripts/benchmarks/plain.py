@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Batch, Data, InMemoryDataset
 from torch_geometric.io import read_tu_data
 from torch_geometric.loader import DataLoader
-from torch_geometric.nn import GCNConv, global_mean_pool
+from torch_geometric.nn import GATConv, GCNConv, global_mean_pool
 
 
 class GCN(nn.Module):
@@ -25,6 +25,22 @@ class GCN(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         x = self.first(batch.x, batch.edge_index).relu()
         x = self.second(x, batch.edge_index).relu()
+        return self.head(global_mean_pool(x, batch.batch, batch.num_graphs))
+
+
+class GAT(nn.Module):
+    """graphtrain's default GAT: three residual layers with batch norm."""
+
+    def __init__(self, features: int, hidden: int, classes: int) -> None:
+        super().__init__()
+        self.project, self.head = nn.Linear(features, hidden), nn.Linear(hidden, classes)
+        self.convs = nn.ModuleList(GATConv(hidden, hidden // 4, heads=4) for _ in range(3))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(hidden) for _ in range(3))
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self.project(batch.x)
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = x + norm(conv(x, batch.edge_index)).relu()
         return self.head(global_mean_pool(x, batch.batch, batch.num_graphs))
 
 

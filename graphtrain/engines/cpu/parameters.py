@@ -42,6 +42,8 @@ class FlatParameters:
         self.norms = [op.detail for op in program.ops if op.kind == "batch_norm"]
         self.norm_offsets = np.cumsum([0] + [padded(norm.num_features) for norm in self.norms]).tolist()
         self.running = aligned_zeros(2 * self.norm_offsets[-1])
+        flats = (self.values, self.first_moments, self.second_moments)
+        self._views = [(slot.tensor, *(self._view(flat, slot) for flat in flats)) for slot in self._slots.values()]
 
     def offset(self, tensor: Tensor, first_column: int = 0) -> int:
         return self._slots[id(tensor)].offset + first_column * padded(len(tensor))
@@ -54,16 +56,16 @@ class FlatParameters:
 
     def _pairs(self, optimizer: torch.optim.Optimizer | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each of our views with the tensor that it mirrors."""
-        moments = {"exp_avg": self.first_moments, "exp_avg_sq": self.second_moments}
-        if isinstance(optimizer, torch.optim.SGD):
-            moments = {"momentum_buffer": self.first_moments}
-        for slot in self._slots.values():
-            yield self._view(self.values, slot), slot.tensor.detach().numpy()
-            for name, flat in moments.items() if optimizer else ():
-                state = optimizer.state[slot.tensor]  # type: ignore[union-attr]
+        names = ("momentum_buffer",) if isinstance(optimizer, torch.optim.SGD) else ("exp_avg", "exp_avg_sq")
+        for tensor, values, *moments in self._views:
+            yield values, tensor.detach().numpy()
+            if optimizer is None:
+                continue
+            state = optimizer.state[tensor]
+            for name, moment in zip(names, moments, strict=False):
                 if state.get(name) is None:
-                    state[name] = torch.zeros_like(slot.tensor)
-                yield self._view(flat, slot), state[name].numpy()
+                    state[name] = torch.zeros_like(tensor)
+                yield moment, state[name].numpy()
         for norm, offset in zip(self.norms, self.norm_offsets, strict=False):
             rows = self.running[2 * offset :][: 2 * padded(norm.num_features)].reshape(2, -1)[:, : norm.num_features]
             yield rows[0], norm.running_mean.numpy()
