@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from graphtrain import cli
@@ -25,6 +26,7 @@ def cache(tmp_path_factory):
         patch.setenv("GRAPHTRAIN_CACHE", str(folder))
         # Test processes run side by side, a core each.
         patch.setenv("LOKY_MAX_CPU_COUNT", "1")
+        torch.set_num_threads(1)
         yield folder
 
 

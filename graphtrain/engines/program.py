@@ -106,6 +106,10 @@ class _Tracer:
     def dropout(self, source: Value, module: nn.Dropout) -> Value:
         return self.like("dropout", source, detail=module.p) if module.p else source
 
+    def norm(self, source: Value, module: nn.Module) -> Value:
+        norm: Any = getattr(module, "module", module)
+        return self.like("layer_norm" if isinstance(norm, nn.LayerNorm) else "batch_norm", source, weight=norm.weight, bias=norm.bias, detail=norm)
+
     def add(self, source: Value, addend: Value) -> Value:
         return self.like("add", source, addend=addend)
 
@@ -121,8 +125,10 @@ class _Tracer:
         for module in modules[1:]:
             if isinstance(module, nn.ReLU):
                 self.relu()
+            elif isinstance(module, nn.Dropout):
+                x = self.dropout(x, module)
             else:
-                x = self.dropout(x, module) if isinstance(module, nn.Dropout) else self.linear(x, module)
+                x = self.linear(x, module) if isinstance(module, nn.Linear) else self.norm(x, module)
         return x
 
     def conv(self, x: Value | None, conv: Any) -> Value:
@@ -141,8 +147,7 @@ class _Tracer:
     def block(self, x: Value | None, block: Block) -> Value:
         out = self.conv(x, block.conv)
         if block.norm is not None:
-            norm: Any = getattr(block.norm, "module", block.norm)
-            out = self.like("layer_norm" if isinstance(norm, nn.LayerNorm) else "batch_norm", out, weight=norm.weight, bias=norm.bias, detail=norm)
+            out = self.norm(out, block.norm)
         self.relu()
         out = self.dropout(out, block.dropout)
         if block.residual and x is not None:

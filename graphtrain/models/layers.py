@@ -35,8 +35,14 @@ class Layer:
     wants_self_loops: bool = False
 
 
+def batch_norm(width: int) -> nn.Module:
+    return geometric.BatchNorm(width, allow_single_element=True)
+
+
 def _gin(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
-    update = nn.Sequential(nn.Linear(width, spec.hidden), nn.ReLU(), nn.Linear(spec.hidden, spec.hidden))
+    # As in the GIN paper, batch norm also sits inside the perceptron.
+    norm = [batch_norm(spec.hidden)] if spec.norm == "batch" else []
+    update = nn.Sequential(nn.Linear(width, spec.hidden), *norm, nn.ReLU(), nn.Linear(spec.hidden, spec.hidden))
     return geometric.GINEConv(update, edge_dim=widths.edge) if widths.edge else geometric.GINConv(update)
 
 

@@ -12,7 +12,7 @@ from torch_geometric import utils
 from torch_geometric.data import Batch
 
 from graphtrain.errors import InputError
-from graphtrain.models.layers import Layer, Widths, build_user_class, find_layer, import_class
+from graphtrain.models.layers import Layer, Widths, batch_norm, build_user_class, find_layer, import_class
 from graphtrain.models.pools import build_pool
 from graphtrain.schema import ModelSpec
 
@@ -120,7 +120,7 @@ def scratch_temp_folder() -> Iterator[None]:
 
 def _norm(spec: ModelSpec) -> nn.Module | None:
     if spec.norm == "batch":
-        return geometric.BatchNorm(spec.hidden, allow_single_element=True)
+        return batch_norm(spec.hidden)
     if spec.norm == "layer":
         # PyG's LayerNorm would mix the nodes of a graph, or of a batch.
         return nn.LayerNorm(spec.hidden)
