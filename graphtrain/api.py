@@ -38,7 +38,11 @@ def train(
     changes = settings | (overrides or {})
     call = f"graphtrain.train({graphs if isinstance(graphs, str | os.PathLike) else ...!r}, overrides={changes!r})"
     is_object = graphs is not None and not isinstance(graphs, str | os.PathLike)
-    if isinstance(graphs, str) and graphs.lower().replace("-", "_") in composer.choices("dataset") and not Path(graphs).exists():
+    if (
+        isinstance(graphs, str)
+        and graphs.lower().replace("-", "_") in composer.choices("dataset")
+        and not Path(graphs).exists()
+    ):
         changes["dataset"] = graphs.lower().replace("-", "_")
     elif graphs is not None and not is_object:
         changes["dataset.path"] = os.fspath(graphs)
@@ -47,7 +51,10 @@ def train(
     with notebook_warnings():
         if is_object:
             if config.dataset.test_path:
-                raise InputError("dataset.test_path goes with a path. For graphs in memory, give each a split attribute and use split='column'.")
+                raise InputError(
+                    "dataset.test_path goes with a path. For graphs in memory, give each a split attribute and use "
+                    "split='column'."
+                )
             # The run then names the store, so that it can be evaluated and resumed like any other.
             store = store_objects(graphs, config.dataset.read_options())
             config = config.but(dataset=config.dataset.but(name="graphs", path=str(store.folder), format="packed"))
@@ -60,7 +67,9 @@ class Model:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
 
-    def predict(self, graphs: Any, *, embeddings: bool = False, overrides: dict[str, Any] | None = None) -> "pandas.DataFrame":
+    def predict(
+        self, graphs: Any, *, embeddings: bool = False, overrides: dict[str, Any] | None = None
+    ) -> "pandas.DataFrame":
         """A row for each graph, with the columns that `graphtrain predict` writes."""
         import pandas
 

@@ -25,6 +25,8 @@ VERBS = {
     "predict": "score new graphs with a saved model",
     "resume": "finish an interrupted run, study or sweep",
     "reproduce": "run it again, and say whether it matches",
+    "compare": "set runs beside baselines, with paired tests",
+    "tune": "search for settings on validation data only",
     "doctor": "check every layer on every device",
 }
 
@@ -47,7 +49,9 @@ def _choices() -> str:
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
-    main_parser = argparse.ArgumentParser("graphtrain", description="Train graph classifiers.", epilog=_choices(), **style)
+    main_parser = argparse.ArgumentParser(
+        "graphtrain", description="Train graph classifiers.", epilog=_choices(), **style
+    )
     subparsers = main_parser.add_subparsers(title="verbs", metavar="VERB")
     verbs = {name: subparsers.add_parser(name, help=text, description=text, **style) for name, text in VERBS.items()}
 
@@ -61,17 +65,36 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("evaluate resume reproduce", "run", type=Path, metavar="RUN", help="a folder that train wrote")
     add("predict", "model", type=Path, metavar="MODEL", help="a run, a study or a model file")
     add("predict", "input", type=Path, metavar="INPUT", help="graphs in any format that train reads")
-    add("train inspect evaluate predict doctor", "settings", nargs="*", metavar="KEY=VALUE")
+    add("train inspect evaluate predict tune doctor", "settings", nargs="*", metavar="KEY=VALUE")
     add("train", "-m", "--multirun", action="store_true", help="sweep over values such as lr=0.01,0.001")
     add("train", "-c", "--cfg", choices=["job"], help="print the config and stop")
-    add("train inspect", "-cd", "--config-dir", type=Path, metavar="DIR", help="a folder with your own YAML files and modules")
-    add("train inspect", "-cn", "--config-name", default="config", metavar="NAME", help="the main YAML file")
+    add(
+        "train inspect tune",
+        "-cd",
+        "--config-dir",
+        type=Path,
+        metavar="DIR",
+        help="a folder with your own YAML files and modules",
+    )
+    add("train inspect tune", "-cn", "--config-name", default="config", metavar="NAME", help="the main YAML file")
     add("inspect", "--batch", action="store_true", help="print a batch of two graphs")
     add("predict", "--out", type=Path, required=True, metavar="FILE", help="a .csv or .parquet file")
     add("predict", "--embeddings", action="store_true", help="add each graph's pooled vector")
+    add("compare", "runs", type=Path, nargs="+", metavar="RUN_OR_SWEEP")
+    add("compare", "--out", type=Path, metavar="DIR", help="where the tables go")
+    add("compare", "--metric", help="default: accuracy, or auroc for imbalanced and multilabel data")
+    verbs["tune"].epilog = (
+        "Also trials=30, minutes=M and refit=true. To set a key's range: "
+        "model.layers=2,3,4 or 'lr=tag(log,interval(1e-4,1e-2))'."
+    )
     add("doctor", "--soak", type=int, default=0, metavar="STEPS", help="also train this long and watch memory")
     add("inspect evaluate doctor", "--json", action="store_true", help="print JSON and nothing else")
-    add("evaluate predict resume reproduce", "--trust-code", action="store_true", help="import the classes that the run names")
+    add(
+        "evaluate predict resume reproduce compare",
+        "--trust-code",
+        action="store_true",
+        help="import the classes that the run names",
+    )
     return main_parser, verbs
 
 
@@ -133,6 +156,8 @@ def _show_training(result: Any) -> Show:
         if hasattr(result, "summary"):
             terminal.show_sweep(result)
             return 1 if result.failed else 0
+        if hasattr(result, "settings"):
+            terminal.show_settings(result.settings, result.path)
         terminal.show_metrics(result.metrics, result.path)
         return 0
 
@@ -140,12 +165,10 @@ def _show_training(result: Any) -> Show:
 
 
 def _train(options: argparse.Namespace) -> Show:
-    from graphtrain.config import Composer, check_launcher, is_launcher_setting
+    from graphtrain.config import Composer, launcher_settings
 
     composer = Composer(options.config_dir, options.config_name)
-    launcher = [setting for setting in options.settings if is_launcher_setting(setting)]
-    if launcher:
-        check_launcher(launcher)
+    launcher = launcher_settings(options.settings)
     if options.multirun and not options.cfg:
         from graphtrain.commands.sweep import sweep
 
@@ -162,7 +185,10 @@ def _train(options: argparse.Namespace) -> Show:
 
     if team := launched_team(config.num_devices):
         if config.num_devices not in (1, team.size):
-            raise InputError(f"num_devices={config.num_devices}, but {team.size} processes were launched. It counts those on all machines.")
+            raise InputError(
+                f"num_devices={config.num_devices}, but {team.size} processes were launched. "
+                "It counts those on all machines."
+            )
         if team.rank > 0:
             follow(team, config.device)
             return lambda: 0
@@ -183,6 +209,23 @@ def _resume(options: argparse.Namespace) -> Show:
             follow(team, config.device)
             return lambda: 0
     return _show_training(resume(options.run, options.trust_code))
+
+
+def _tune(options: argparse.Namespace) -> Show:
+    from graphtrain.config import Composer, launcher_settings
+
+    config, search = Composer(options.config_dir, options.config_name).compose_search(options.settings)
+    from graphtrain.commands.tune import tune
+
+    return _show_training(tune(config, search, options.command, launcher_settings(options.settings)))
+
+
+def _compare(options: argparse.Namespace) -> Show:
+    from graphtrain.commands.compare import compare
+    from graphtrain.terminal import show_comparison
+
+    comparison, out = compare(options.runs, options.out, options.metric, options.trust_code)
+    return lambda: show_comparison(comparison, out)
 
 
 def _inspect(options: argparse.Namespace) -> Show:
@@ -211,7 +254,9 @@ def _predict(options: argparse.Namespace) -> Show:
     from graphtrain.config import settings
     from graphtrain.terminal import say
 
-    result = predict(options.model, options.input, options.out, settings(options.settings), options.embeddings, options.trust_code)
+    result = predict(
+        options.model, options.input, options.out, settings(options.settings), options.embeddings, options.trust_code
+    )
     unscored = f"; {result.unscored:,} have no score, and the status column says why" if result.unscored else ""
     return lambda: say(f"Wrote {result.graphs:,} rows to {result.path}{unscored}")
 
@@ -224,7 +269,10 @@ def _reproduce(options: argparse.Namespace) -> Show:
 
     def show() -> int:
         say(f"{'Reproduced' if result.matches else 'Mismatch'}. {result.verdict}")
-        say("\n".join(f"Differs in {line}" for line in result.differences) or "Data, code, versions and hardware are the same.")
+        say(
+            "\n".join(f"Differs in {line}" for line in result.differences)
+            or "Data, code, versions and hardware are the same."
+        )
         return 0 if result.matches else 1
 
     return show
@@ -237,7 +285,9 @@ def _doctor(options: argparse.Namespace) -> Show:
 
     if options.soak < 0:
         raise InputError("--soak needs a number of steps from 1 up.")
-    report = doctor(str(only_keys(settings(options.settings), ["device"], "doctor").get("device", "auto")), options.soak)
+    report = doctor(
+        str(only_keys(settings(options.settings), ["device"], "doctor").get("device", "auto")), options.soak
+    )
 
     def show() -> int:
         (_show_json if options.json else show_doctor)(report)

@@ -13,6 +13,7 @@ from hydra import version as hydra_version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
@@ -23,8 +24,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from graphtrain.errors import InputError, import_extra, listing, suggest
 from graphtrain.presets import GROUPS, choices, conf_folder
-from graphtrain.schema import Config, check
+from graphtrain.schema import Config, SearchSpec, check, checked
 
+_BUDGET = ("trials", "minutes", "refit")
+_NEVER_SEARCHED = ("dataset", "split", "task", "monitor", "class_weights", "seed", "repeats", "num_devices")
 _PATHS = ("dataset.path", "dataset.test_path", "dataset.label_file", "split.path", "out")
 _LISTS = ("dataset.label", "dataset.categorical", "dataset.ignore", "dataset.graph_features")
 _NEVER_SWEPT = ("out", "dataset.delimiter", "dataset.decimal", "dataset.url")
@@ -34,7 +37,9 @@ _VERBATIM = (*_PATHS, *_LISTS, *_NEVER_SWEPT, "dataset.name", "dataset.id", "dat
 
 def _key(argument: str) -> str:
     if "=" not in argument and not argument.startswith("~"):
-        raise InputError(f"Cannot understand '{argument}'. Write settings as KEY=VALUE, and quote a value that has spaces.")
+        raise InputError(
+            f"Cannot understand '{argument}'. Write settings as KEY=VALUE, and quote a value that has spaces."
+        )
     return argument.partition("=")[0].lstrip("+")
 
 
@@ -64,7 +69,9 @@ def _parsed(argument: str) -> Any:
         return OverridesParser.create().parse_override(argument)
     except HydraException as error:
         key, _, value = argument.partition("=")
-        raise InputError(f"Cannot understand '{argument}'. To take the value as text, quote it: '{key}=\"{value}\"'") from error
+        raise InputError(
+            f"Cannot understand '{argument}'. To take the value as text, quote it: '{key}=\"{value}\"'"
+        ) from error
 
 
 def _single(argument: str) -> Any:
@@ -96,7 +103,9 @@ def settings(arguments: Sequence[str]) -> dict[str, Any]:
     found = {}
     for argument in arguments:
         key = _key(argument)
-        found[key] = _verbatim_value(key, argument.partition("=")[2]) if _is_verbatim(key) else _single(argument).value()
+        found[key] = (
+            _verbatim_value(key, argument.partition("=")[2]) if _is_verbatim(key) else _single(argument).value()
+        )
     return found
 
 
@@ -120,9 +129,9 @@ def with_settings(values: dict[str, Any], changes: dict[str, Any]) -> Config:
     # Absolute, so that the run can be resumed and reproduced from anywhere.
     for key in _PATHS:
         section, _, name = key.rpartition(".")
-        target = values.get(section) if section else values
-        if isinstance(target, dict) and isinstance(target.get(name), str) and target[name]:
-            target[name] = str(Path(target[name]).expanduser().absolute())
+        holder = values.get(section) if section else values
+        if isinstance(holder, dict) and isinstance(holder.get(name), str) and holder[name]:
+            holder[name] = str(Path(holder[name]).expanduser().absolute())
     config = check(values)
     dataset = config.dataset
     if dataset.name == "digits" and (dataset.path or dataset.pyg_class):
@@ -150,7 +159,10 @@ class Composer:
             elif key in GROUPS:
                 choice = _single(argument).value()
                 if choice not in self.choices(key) and (key, choice) != ("experiment", None):
-                    raise InputError(f"There is no {key} '{choice}'. {suggest(choice, self.choices(key))}" + " For your own files, use dataset.path=PATH." * (key == "dataset"))
+                    raise InputError(
+                        f"There is no {key} '{choice}'. {suggest(choice, self.choices(key))}"
+                        + " For your own files, use dataset.path=PATH." * (key == "dataset")
+                    )
                 overrides.append(argument.lstrip("+"))
             elif not is_launcher_setting(argument):
                 _single(argument)
@@ -158,20 +170,65 @@ class Composer:
                 overrides.append(argument if argument.startswith("~") else f"++{argument.lstrip('+')}")
         composed = self._load(overrides)
         try:
-            values: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, [k for k in composed if k != "hydra"]), resolve=True)
+            values: Any = OmegaConf.to_container(
+                OmegaConf.masked_copy(composed, [k for k in composed if k != "hydra"]), resolve=True
+            )
         except OmegaConfBaseException as error:
             raise InputError(f"Cannot resolve the config: {error}") from error
         return with_settings(values, settings(verbatim) | (changes or {}))
+
+    def compose_search(self, arguments: Sequence[str]) -> tuple[Config, SearchSpec]:
+        """A key with one value is fixed; one with a list or an interval is searched over that."""
+        fixed: list[str] = []
+        space: dict[str, Any] = {}
+        budget = settings([argument for argument in arguments if _key(argument) in _BUDGET])
+        for argument in arguments:
+            key = _key(argument)
+            override = None if _is_verbatim(key) else _parsed(argument)
+            if override is None or not override.is_sweep_override():
+                fixed += [argument] * (key not in _BUDGET)
+            elif override.is_interval_sweep():
+                ends = override.value()
+                space[key] = {"low": ends.start, "high": ends.end, "log": "log" in ends.tags}
+            else:
+                space["pool.name" if key == "pool" else key] = list(override.sweep_iterator())
+        config = self.compose(fixed)
+        defaults: dict[str, Any] = {}
+        for name in ("default", config.model.layer):
+            for folder in filter(None, (conf_folder(), self.directory)):
+                if (file := folder / "search" / f"{name}.yaml").is_file():
+                    defaults |= OmegaConf.to_container(OmegaConf.load(file))  # type: ignore[arg-type]
+        given = {"pool.name" if key == "pool" else key for key in map(_key, fixed)}
+        space = {key: options for key, options in defaults.items() if key not in given} | space
+        spec = checked(
+            SearchSpec, (budget if budget.keys() - {"refit"} else budget | {"trials": 30}) | {"space": space}
+        )
+        if spec.trials is None and spec.minutes is None:
+            raise InputError("A search needs a budget: trials=N or minutes=M.")
+        for key, options in spec.space.items():
+            if key.split(".")[0] in _NEVER_SEARCHED or key in GROUPS:
+                raise InputError(
+                    f"{key} cannot be searched, since trials must be comparable. Run a search for each value."
+                )
+            with_settings(config.model_dump(), {key: options[0] if isinstance(options, list) else options.low})
+        return config, spec
 
     def _loader(self) -> ConfigLoaderImpl:
         search_path = create_config_search_path(str(conf_folder()))
         if self.directory is not None:
             if not self.directory.is_dir():
                 raise InputError(f"--config-dir {self.directory} is not a folder.")
-            ours = [file.relative_to(conf_folder()) for file in conf_folder().rglob("*.yaml")]
+            ours = [
+                file.relative_to(conf_folder())
+                for file in conf_folder().rglob("*.yaml")
+                if file.parent.name != "search"
+            ]
             if clashes := [file for file in ours if (self.directory / file).exists()]:
-                raise InputError(f"{self.directory} has files with built-in names, which Hydra would ignore: {listing(clashes)}. Rename them.")
-            search_path.append("user", f"file://{self.directory.absolute()}")
+                raise InputError(
+                    f"{self.directory} has files with built-in names, which Hydra would ignore: {listing(clashes)}. "
+                    "Rename them."
+                )
+            search_path.append("user", f"file://{self.directory.absolute()}", SearchPathQuery("main"))
         hydra_version.setbase("1.3")
         setup_globals()
         return ConfigLoaderImpl(search_path)
@@ -189,23 +246,32 @@ def is_launcher_setting(argument: str) -> bool:
     if key.startswith(("hydra/launcher", "hydra.launcher.")):
         return True
     if key.startswith("hydra"):
-        raise InputError(f"Of Hydra's own keys, only hydra/launcher and hydra.launcher.* apply, not {key}. out=PATH names the output folder.")
+        raise InputError(
+            f"Of Hydra's own keys, only hydra/launcher and hydra.launcher.* apply, not {key}. "
+            "out=PATH names the output folder."
+        )
     return False
 
 
-def check_launcher(arguments: Sequence[str]) -> None:
+def launcher_settings(arguments: Sequence[str]) -> list[str]:
+    """Those of `arguments` that set up a launcher, checked."""
+    arguments = [argument for argument in arguments if is_launcher_setting(argument)]
     for name in [argument.partition("=")[2] for argument in arguments if _key(argument) == "hydra/launcher"]:
         if name != "basic":
             extra = "joblib" if "joblib" in name or name == "local" else "submitit"
             import_extra(f"hydra_plugins.hydra_{extra}_launcher", extra, f"hydra/launcher={name}")
-    Composer()._load(list(arguments))
+    if arguments:
+        Composer()._load(arguments)
+    return arguments
 
 
 def check_recorded_launcher(arguments: Sequence[str], folder: Path) -> None:
     """Some launcher keys hold shell commands or class names, and a saved run may be someone else's."""
     for argument in arguments:
         if not re.fullmatch(r"\+*hydra[./]launcher(\.(?!_|setup|python)\w+)?=[\w.:,-]*", argument):
-            raise InputError(f"{folder} was launched with '{argument}', which can run commands. If you trust it, add --trust-code.")
+            raise InputError(
+                f"{folder} was launched with '{argument}', which can run commands. If you trust it, add --trust-code."
+            )
 
 
 def launch(task: Callable[[int], Any], count: int, arguments: Sequence[str], folder: Path) -> None:

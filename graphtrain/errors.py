@@ -31,7 +31,11 @@ def counted(count: int, noun: str) -> str:
 def suggest(word: object, choices: Iterable[object]) -> str:
     """A sentence with the nearest choice, if one is near, and the choices."""
     names = {str(choice).lower(): str(choice) for choice in choices}
-    near = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    typed = str(word).lower()
+    # difflib thinks little of swapped letters, the commonest slip.
+    near = [name for name in names if sorted(name) == sorted(typed)] or difflib.get_close_matches(
+        typed, names, n=1, cutoff=0.5
+    )
     guess = f"Did you mean '{names[near[0]]}'? " if near else ""
     return f"{guess}Choices: {listing(names.values(), 20)}."
 

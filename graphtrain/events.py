@@ -24,14 +24,17 @@ def progress(label: str, done: float, total: float | None, detail: str = "") -> 
 @contextmanager
 def listening(handler: logging.Handler) -> Iterator[None]:
     """Send every record to `handler` for the length of the block."""
-    level = log.level
+    level, propagate = log.level, log.propagate
     log.setLevel(logging.DEBUG)
+    # A caller's root logger would print every tick of progress.
+    log.propagate = False
     log.addHandler(handler)
     try:
         yield
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        log.propagate = propagate
         handler.close()
 
 

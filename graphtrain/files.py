@@ -45,8 +45,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. "
-            "Free some space or choose a folder that you can write to."
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose a folder that you can write to."
         ) from error
 
 

@@ -1,6 +1,6 @@
 """Every config key with its type, range and default. The main defaults are in conf/config.yaml."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -51,6 +51,9 @@ class Section(BaseModel):
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 class ColumnRoles(Section):
@@ -224,6 +227,27 @@ class Config(TrainSpec):
         return TrainSpec(**{key: getattr(self, key) for key in TrainSpec.model_fields})
 
 
+class Interval(Section):
+    """Whole numbers if both ends are whole."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.low > self.high or (self.log and self.low <= 0):
+            raise ValueError(f"The range from {self.low} to {self.high} is empty, or is logarithmic and not above 0.")
+        return self
+
+
+class SearchSpec(Section):
+    trials: PositiveInt | None = None
+    minutes: PositiveFloat | None = None
+    refit: bool = False
+    space: dict[str, Interval | Annotated[list[Any], Field(min_length=1)]] = {}
+
+
 def keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
     """Every dotted key, with its pydantic field."""
     found: dict[str, Any] = {}
@@ -236,9 +260,13 @@ def keys(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
 
 
 def check(values: dict[str, Any]) -> Config:
-    """The typed config, or an error that explains each wrong key."""
+    return checked(Config, values)
+
+
+def checked(section: type[AnySection], values: dict[str, Any]) -> AnySection:
+    """The typed values, or an error that explains each wrong key."""
     try:
-        return Config.model_validate(values)
+        return section.model_validate(values)
     except ValidationError as error:
         raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
 

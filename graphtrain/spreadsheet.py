@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
+from graphtrain.errors import InputError
 from graphtrain.files import atomic
 
 # Text that already starts with our mark gets one more, so that undoing is exact.
@@ -29,7 +30,9 @@ def write_csv(path: Path, pieces: Iterable[pl.DataFrame]) -> None:
             file.write(escaped(piece).write_csv(include_header=i == 0).encode())
 
 
-def read_csv(path: Path, text: Iterable[str] = ()) -> pl.DataFrame:
-    """A file that `write_csv` wrote. The columns `text` stay text."""
-    overrides = dict.fromkeys(text, pl.String)
-    return unescaped(pl.read_csv(path.read_bytes(), infer_schema_length=None, schema_overrides=overrides))
+def read_csv(path: Path, as_text: bool = False) -> pl.DataFrame:
+    """A file that `write_csv` wrote."""
+    try:
+        return unescaped(pl.read_csv(path.read_bytes(), infer_schema_length=0 if as_text else None))
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise InputError(f"{path} is missing or damaged: {error}") from error

@@ -107,10 +107,6 @@ class Task:
         """The number of logits."""
         return len(self.labels) if self.multilabel else len(self.classes)
 
-    @property
-    def headline(self) -> str:
-        return "auroc" if self.multilabel else "accuracy"
-
     def targets(self, labels: pl.DataFrame) -> np.ndarray:
         index = {_identity(name): i for i, name in enumerate(self.classes)}
         columns = []
@@ -153,8 +149,7 @@ class Task:
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         if not np.isfinite(logits).all():
             raise RunError(
-                "The model's output is NaN or infinite. If it was training, it diverged: "
-                "lower lr, or set grad_clip=1."
+                "The model's output is NaN or infinite. If it was training, it diverged: lower lr, or set grad_clip=1."
             )
         # In float32, large logits would tie at 1.
         wide = logits.astype(np.float64)

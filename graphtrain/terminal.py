@@ -1,6 +1,7 @@
 """How results look. They go to standard output; notes and the progress bar go to standard error."""
 
 import logging
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,20 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from graphtrain.commands.sweep import SweepResult
+    from graphtrain.report.comparison import Comparison
 
 
 def _console(stderr: bool = False) -> Console:
     # Users' text is never markup, and piped lines are never wrapped.
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, force_terminal=is_terminal, width=None if is_terminal else 10_000)
+    return Console(
+        stderr=stderr,
+        markup=False,
+        highlight=False,
+        emoji=False,
+        force_terminal=is_terminal,
+        width=None if is_terminal else 10_000,
+    )
 
 
 class Display(logging.Handler):
@@ -27,7 +36,12 @@ class Display(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.console = _console(stderr=True)
-        columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn(), TextColumn("{task.fields[detail]}", markup=False))
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+        )
         self.bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4, redirect_stdout=False)
         self.task = self.bar.add_task("", detail="")
         self.shown: set[str] = set()
@@ -41,10 +55,12 @@ class Display(logging.Handler):
             return
         message = record.getMessage()
         # Folds and jobs would repeat each note with slightly different figures.
-        topic = message if record.levelno > logging.INFO or message.startswith(("Data", "Engine")) else str(record.msg if record.msg != "%s" else message)
+        topic = message if message.startswith(("Data:", "Engine:")) or "failed" in message else message.split(": ")[0]
         if record.levelno >= logging.INFO and topic not in self.shown:
             self.shown.add(topic)
-            prefix = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(record.levelno, "")
+            prefix = {logging.WARNING: ("Warning: ", "yellow"), logging.ERROR: ("Error: ", "red")}.get(
+                record.levelno, ""
+            )
             self.console.print(Text.assemble(prefix, message), soft_wrap=True)
 
     def close(self) -> None:
@@ -79,41 +95,89 @@ def _figure(value: float | None, deviation: float | None = None, form: str = ".4
 
 def show_metrics(metrics: dict[str, Any], path: Path | None = None) -> None:
     parts = [part for part in ("val", "test") if any(value is not None for value in metrics[part].values())]
-    rows = [[name, *(_figure(metrics[part][name], metrics.get(f"{part}_std", {}).get(name)) for part in parts)] for name in metrics["test"]]
+    rows = [
+        [name, *(_figure(metrics[part][name], metrics.get(f"{part}_std", {}).get(name)) for part in parts)]
+        for name in metrics["test"]
+    ]
     print_table(["metric", *({"val": "validation"}.get(part, part) for part in parts)], rows)
-    if runs := metrics.get("runs"):
+    runs = metrics.get("runs", [])
+    if sum(map(len, runs)) > 1:
         over = f"{len(runs)} folds" if len(runs) > 1 else f"{len(runs[0])} repeats"
         say(f"Mean and standard deviation over {over}.")
-    elif path is not None:
+    elif path is not None and not runs:
         say(f"Scores of epoch {metrics['best_epoch']}, chosen on validation data.")
     if path is not None:
         say(f"Saved in {short(path)}")
 
 
 def show_sweep(result: "SweepResult") -> None:
-    metric = result.ranked_on.removeprefix("val_")
-    score = "accuracy" if metric == "loss" else metric
-    columns = {f"val_{metric}": ".4f", f"val_{score}": ".4f", f"test_{score}": ".4f", "seconds_per_epoch": ".3f", "graphs_per_second": ",.0f", "peak_memory_mb": ",.0f"}
+    score = result.score
+    columns = {
+        result.ranked_on: ".4f",
+        f"val_{score}": ".4f",
+        f"test_{score}": ".4f",
+        "seconds_per_epoch": ".3f",
+        "graphs_per_second": ",.0f",
+        "peak_memory_mb": ",.0f",
+    }
     titles = {"seconds_per_epoch": "s/epoch", "graphs_per_second": "graphs/s", "peak_memory_mb": "peak MB"}
     jobs = result.summary.to_dicts()
-    rows = [[str(job["job"]), *(job[key] for key in result.swept), *(_figure(job[name], form=form) for name, form in columns.items())] for job in jobs]
-    print_table(["job", *result.swept, *(titles.get(name, name.replace("accuracy", "acc")) for name in columns)], rows, 1 + len(result.swept))
+    rows = [
+        [
+            str(job["job"]),
+            *(job[key] for key in result.swept),
+            *(_figure(job[name], form=form) for name, form in columns.items()),
+        ]
+        for job in jobs
+    ]
+    print_table(
+        ["job", *result.swept, *(titles.get(name, name.replace("accuracy", "acc")) for name in columns)],
+        rows,
+        1 + len(result.swept),
+    )
     for job in jobs:
         if job["cause"]:
             say(f"Job {job['job']} failed: {job['cause']}")
     say(f"Ranked on {result.ranked_on}. Saved in {short(result.path)}")
 
 
+def show_settings(settings: dict[str, Any], path: Path) -> None:
+    chosen = " ".join(
+        f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}" for key, value in settings.items()
+    )
+    say(f"Best on validation data: {chosen or 'the config as given'}")
+    say(f"To run it: graphtrain train --config-dir {shlex.quote(short(path / 'conf'))} --config-name best")
+
+
+def show_comparison(comparison: "Comparison", out: Path) -> None:
+    print_table(*comparison.table("+/-"), left=2)
+    say(f"{comparison.method}\nSaved as CSV, Markdown, LaTeX and HTML in {short(out)}\n\n{comparison.verdict}")
+
+
 def show_inspection(report: dict[str, Any], batch: Any) -> None:
     stats = report["statistics"]
     spreads = {"nodes in a graph": "nodes_per_graph", "edges in a graph": "edges_per_graph", "degree": "degree"}
-    print_table(["", "min", "median", "mean", "max"], [[title, *(f"{round(v, 1):,g}" for v in stats[key].values())] for title, key in spreads.items()])
+    print_table(
+        ["", "min", "median", "mean", "max"],
+        [[title, *(f"{round(v, 1):,g}" for v in stats[key].values())] for title, key in spreads.items()],
+    )
     total = report["data"]["graphs"]
     if report["source"]["task"] == "multilabel":
-        print_table(["label", "positive", "negative", "missing"], [[name, *(f"{n:,}" for n in counts.values())] for name, counts in stats["class_counts"].items()])
+        print_table(
+            ["label", "positive", "negative", "missing"],
+            [[name, *(f"{n:,}" for n in counts.values())] for name, counts in stats["class_counts"].items()],
+        )
     else:
-        print_table(["class", "graphs", "share"], [[name, f"{count:,}", f"{count / total:.1%}"] for name, count in stats["class_counts"].items()])
-    say(", ".join(f"{key.replace('_', ' ')}: {stats[key]:,}" for key in ("isolated_nodes", "edgeless_graphs", "self_loops", "merged_edges")))
+        print_table(
+            ["class", "graphs", "share"],
+            [[name, f"{count:,}", f"{count / total:.1%}"] for name, count in stats["class_counts"].items()],
+        )
+    say(
+        ", ".join(
+            f"{key.replace('_', ' ')}: {stats[key]:,}"
+            for key in ("isolated_nodes", "edgeless_graphs", "self_loops", "merged_edges")
+        )
+    )
     say(f"Warnings: {len(report['warnings']) or 'none'}")
     if batch is not None:
         meanings = {
@@ -128,9 +192,16 @@ def show_inspection(report: dict[str, Any], batch: Any) -> None:
 
 def show_doctor(report: dict[str, Any]) -> None:
     say("Versions: " + ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version))
-    say("Devices: " + ", ".join(f"{device} ({name})" if device != "cpu" else device for device, name in report["devices"].items()))
+    say(
+        "Devices: "
+        + ", ".join(f"{device} ({name})" if device != "cpu" else device for device, name in report["devices"].items())
+    )
     say("Extras: " + ", ".join(f"{name} {'yes' if present else 'no'}" for name, present in report["extras"].items()))
     for check in report["checks"]:
         say(f"{'ok  ' if check['ok'] else 'FAIL'} {check['device']:<6} {check['name']}: {check['detail']}")
     failed = sum(not check["ok"] for check in report["checks"])
-    say(f"{failed} of {len(report['checks'])} checks failed." if failed else f"All {len(report['checks'])} checks passed.")
+    say(
+        f"{failed} of {len(report['checks'])} checks failed."
+        if failed
+        else f"All {len(report['checks'])} checks passed."
+    )

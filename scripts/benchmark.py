@@ -1,6 +1,6 @@
 """Time graphtrain beside a plain PyG loop. Run nothing else on the machine meanwhile.
 
-    GRAPHTRAIN_DATA=DIR python scripts/benchmark.py [MODE] [--only TEXT]
+GRAPHTRAIN_DATA=DIR python scripts/benchmark.py [MODE] [--only TEXT]
 """
 
 import argparse
@@ -23,7 +23,9 @@ MODES = {
 
 def main() -> None:
     modes = "\n".join(f"  {name:<9}{(mode.__doc__ or '').splitlines()[0]}" for name, mode in MODES.items())
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"modes:\n{modes}", formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"modes:\n{modes}", formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("mode", nargs="?", choices=MODES, default="epochs")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the rows whose name holds this")
     options = parser.parse_args()

@@ -18,7 +18,9 @@ from pathlib import Path
 
 EXIT_STATUS = {signal.SIGKILL: -9, signal.SIGTERM: 143, signal.SIGINT: 130}
 # Checkpoints every 0.3 s, so that a short run has many, and kills land inside their writing too.
-_COMMAND = "import sys, graphtrain.commands.run as r, graphtrain.cli as c; r.CHECKPOINT_SECONDS = 0.3; sys.exit(c.main())"
+_COMMAND = (
+    "import sys, graphtrain.commands.run as r, graphtrain.cli as c; r.CHECKPOINT_SECONDS = 0.3; sys.exit(c.main())"
+)
 
 
 def start(*arguments: object) -> subprocess.Popen[str]:
@@ -41,7 +43,9 @@ def wait_for(path: Path, process: subprocess.Popen[str]) -> None:
 
 def outcome(run: Path) -> tuple[object, ...]:
     with (run / "history.csv").open() as file:
-        history = [{k: v for k, v in row.items() if not k.endswith(("_seconds", "_mb"))} for row in csv.DictReader(file)]
+        history = [
+            {k: v for k, v in row.items() if not k.endswith(("_seconds", "_mb"))} for row in csv.DictReader(file)
+        ]
     return history, *((run / name).read_bytes() for name in ("model.safetensors", "predictions.csv", "metrics.json"))
 
 
@@ -63,7 +67,10 @@ def main() -> int:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_intermixed_args()
     shared = ["model=gin", "model.dropout=0.1", "schedule=cosine", "patience=null", "device=cpu"]
-    engines = [[*shared, f"engine={engine}", f"epochs={epochs}", *options.settings] for engine, epochs in (("fast", 30), ("reference", 6))]
+    engines = [
+        [*shared, f"engine={engine}", f"epochs={epochs}", *options.settings]
+        for engine, epochs in (("fast", 30), ("reference", 6))
+    ]
     moments, matches = random.Random(options.seed), 0
     with tempfile.TemporaryDirectory() as folder:
         expected = [uninterrupted(Path(folder, f"whole_{i}"), settings) for i, settings in enumerate(engines)]
@@ -81,7 +88,11 @@ def main() -> int:
             errors += resumed.communicate()[1]
             is_same = is_sound and resumed.returncode == 0 and outcome(run) == wanted
             matches += is_same
-            print(f"{i}: {number.name} after {delay:.2f} s, status {process.returncode}, {state}: {'matches' if is_same else 'DIFFERS ' + errors}", flush=True)
+            print(
+                f"{i}: {number.name} after {delay:.2f} s, status {process.returncode}, {state}: "
+                f"{'matches' if is_same else 'DIFFERS ' + errors}",
+                flush=True,
+            )
     print(f"{matches} of {options.runs} match")
     return 0 if matches == options.runs else 1
 

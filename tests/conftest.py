@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, settings
 
 from graphtrain import cli
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 # Tests change the working folder, so a relative data root must be settled now.

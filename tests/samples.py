@@ -75,7 +75,9 @@ def opened(source, *groups, **changes):
     if isinstance(source, str | Path):
         dataset = config.dataset.but(name=None, path=str(Path(source).absolute()))
     else:
-        dataset = config.dataset.but(path=str(store_objects(source, config.dataset.read_options()).folder), format="packed")
+        dataset = config.dataset.but(
+            path=str(store_objects(source, config.dataset.read_options()).folder), format="packed"
+        )
     config = config.but(dataset=dataset)
     return config, open_data(config)
 
@@ -89,7 +91,11 @@ def run_of(source, *groups, **changes):
 def write_jsonl(path, graphs, labels=True, **columns):
     with Path(path).open("w") as file:
         for i, graph in enumerate(graphs):
-            fields = {"edge_index": graph.edge_index.tolist(), "node_feat": graph.x.tolist(), "num_nodes": graph.num_nodes}
+            fields = {
+                "edge_index": graph.edge_index.tolist(),
+                "node_feat": graph.x.tolist(),
+                "num_nodes": graph.num_nodes,
+            }
             fields |= {"y": graph.y.tolist()} if labels else {}
             print(json.dumps(fields | {name: values[i] for name, values in columns.items()}), file=file)
     return Path(path)
@@ -128,6 +134,8 @@ def contents(data):
     found = []
     for i, row in enumerate(data.rows):
         graph = data.graphs.take(np.array([row]))
-        edges = sorted(((*pair, *cells) for pair, cells in zip(graph.edges.tolist(), rows(graph.edge), strict=True)), key=repr)
+        edges = sorted(
+            ((*pair, *cells) for pair, cells in zip(graph.edges.tolist(), rows(graph.edge), strict=True)), key=repr
+        )
         found.append({"id": data.ids[i], "target": data.targets[i].tolist(), "nodes": rows(graph.node), "edges": edges})
     return found

@@ -1,5 +1,7 @@
 """Our batches against PyG's own collation of graphs that never passed through the store."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -65,7 +67,7 @@ def test_the_loader_is_pygs_and_workers_change_nothing():
     assert isinstance(loader, DataLoader)
     for found, expected in zip(loader, DataLoader(graphs, 4), strict=True):
         assert_same(found, expected)
-        assert_same(found[-1], expected[-1])
+        assert_same(found[1], expected[1])
 
 
 def test_a_misspelt_field_is_refused():
@@ -84,4 +86,4 @@ def test_budgets_bound_batches_and_each_graph_comes_once(seed, nodes, edges):
 
     assert np.array_equal(np.concatenate(batches), order)
     assert all(fits(batch) or len(batch) == 1 for batch in batches)
-    assert not any(fits(np.append(batch, following[0])) for batch, following in zip(batches, batches[1:], strict=False))
+    assert not any(fits(np.append(batch, following[0])) for batch, following in pairwise(batches))

@@ -13,15 +13,37 @@ NEEDED = {"group": ["split.column=c"], "column": ["split.column=c"], "file": ["s
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_file_in_conf_composes_and_changes_something(group):
-    configs = [Composer().compose([f"{group}={name}", *NEEDED.get(name, [])]).model_dump_json() for name in choices(group) if name != "sum"]
+    configs = [
+        Composer().compose([f"{group}={name}", *NEEDED.get(name, [])]).model_dump_json()
+        for name in choices(group)
+        if name != "sum"
+    ]
     assert len(set(configs)) == len(configs) > 1
 
 
 def test_the_defaults_are_the_promised_ones(command):
     config = yaml.safe_load(command("train", "--cfg", "job").out)
-    assert [config[key] for key in ("batch_size", "epochs", "patience", "lr", "seed", "optimizer")] == [32, 100, 30, 0.01, 0, "adam"]
-    assert [config["model"][key] for key in ("layer", "hidden", "layers", "dropout", "norm", "residual")] == ["gcn", 64, 2, 0, "none", False]
-    assert (config["dataset"]["name"], config["pool"]["name"], Composer().compose(["pool=sum"]).pool.name) == ("digits", "mean", "add")
+    assert [config[key] for key in ("batch_size", "epochs", "patience", "lr", "seed", "optimizer")] == [
+        32,
+        100,
+        30,
+        0.01,
+        0,
+        "adam",
+    ]
+    assert [config["model"][key] for key in ("layer", "hidden", "layers", "dropout", "norm", "residual")] == [
+        "gcn",
+        64,
+        2,
+        0,
+        "none",
+        False,
+    ]
+    assert (config["dataset"]["name"], config["pool"]["name"], Composer().compose(["pool=sum"]).pool.name) == (
+        "digits",
+        "mean",
+        "add",
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,14 +83,23 @@ def test_a_wrong_setting_is_refused_with_advice(command, setting, advice):
 @pytest.mark.parametrize("text", ["a,b=é (1) [x].csv", "1e3", "007", "${oc.env:HOME}", "???", "no"])
 def test_paths_and_names_are_never_interpreted(text):
     config = Composer().compose([f"dataset.path={text}", f"dataset.label={text}", f"dataset.positive='{text}'"])
-    assert (config.dataset.path, config.dataset.label, config.dataset.positive) == (str(Path(text).absolute()), [text], text)
+    assert (config.dataset.path, config.dataset.label, config.dataset.positive) == (
+        str(Path(text).absolute()),
+        [text],
+        text,
+    )
 
 
 def test_a_sweep_splits_values_but_not_an_existing_path():
     Path("a,b.csv").touch()
     swept, jobs = expand_sweep(["dataset.path=a,b.csv", "dataset.label=[p,q],r", "seed=range(2)"])
     assert swept == ["dataset.label", "seed"]
-    assert [(c.dataset.label, c.seed) for c in map(Composer().compose, jobs)] == [(["p", "q"], 0), (["p", "q"], 1), (["r"], 0), (["r"], 1)]
+    assert [(c.dataset.label, c.seed) for c in map(Composer().compose, jobs)] == [
+        (["p", "q"], 0),
+        (["p", "q"], 1),
+        (["r"], 0),
+        (["r"], 1),
+    ]
 
 
 def test_a_users_folder_adds_files_and_cannot_shadow_ours(command):

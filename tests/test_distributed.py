@@ -19,12 +19,25 @@ from graphtrain.training.distributed import Team, launched_team
 def small():
     # 49 training graphs: the last batch of one leaves the second process with none.
     data = write_jsonl("g.jsonl", rings_and_stars(61))
-    return ["train", f"dataset.path={data}", "epochs=3", "batch_size=6", "device=cpu", "optimizer=sgd", "class_weights=balanced", "threads=1"]
+    return [
+        "train",
+        f"dataset.path={data}",
+        "epochs=3",
+        "batch_size=6",
+        "device=cpu",
+        "optimizer=sgd",
+        "class_weights=balanced",
+        "threads=1",
+    ]
 
 
 def assert_same_run(found, expected):
-    torch.testing.assert_close(load_file(f"{found}/model.safetensors"), load_file(f"{expected}/model.safetensors"), rtol=1e-4, atol=1e-6)
-    assert [row["id"] for row in read_rows(f"{found}/predictions.csv")] == [row["id"] for row in read_rows(f"{expected}/predictions.csv")]
+    torch.testing.assert_close(
+        load_file(f"{found}/model.safetensors"), load_file(f"{expected}/model.safetensors"), rtol=1e-4, atol=1e-6
+    )
+    assert [row["id"] for row in read_rows(f"{found}/predictions.csv")] == [
+        row["id"] for row in read_rows(f"{expected}/predictions.csv")
+    ]
     for ours, theirs in zip(read_rows(f"{found}/history.csv"), read_rows(f"{expected}/history.csv"), strict=True):
         assert float(ours["train_loss"]) == pytest.approx(float(theirs["train_loss"]), rel=1e-5)
 
@@ -39,9 +52,18 @@ def test_two_processes_match_one_inside_a_sweep(command, small):
 def test_ranks_that_a_launcher_started(command, small, tmp_path):
     command(*small, "out=one")
     # torchrun's variables, with a file in place of its port.
-    shared = os.environ | {"WORLD_SIZE": "2", "GRAPHTRAIN_RENDEZVOUS": (tmp_path / "meet").as_uri(), "GLOO_SOCKET_IFNAME": "lo"}
+    shared = os.environ | {
+        "WORLD_SIZE": "2",
+        "GRAPHTRAIN_RENDEZVOUS": (tmp_path / "meet").as_uri(),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     arguments = [sys.executable, "-m", "graphtrain", *small]
-    ranks = [subprocess.Popen(arguments, env=shared | {"RANK": str(rank)}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) for rank in range(2)]
+    ranks = [
+        subprocess.Popen(
+            arguments, env=shared | {"RANK": str(rank)}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        for rank in range(2)
+    ]
     said = [rank.communicate(timeout=300)[0] for rank in ranks]
     assert ([rank.returncode for rank in ranks], said[1]) == ([0, 0], ""), said
     (run,) = Path("outputs").iterdir()
@@ -50,10 +72,21 @@ def test_ranks_that_a_launcher_started(command, small, tmp_path):
 
 @pytest.mark.parametrize("wait_for", ["config.yaml", "history.csv"])
 def test_a_rank_that_dies_ends_the_job(small, wait_for):
-    arguments = [sys.executable, "-m", "graphtrain", *small, "num_devices=2", "epochs=100000", "patience=null", "out=run"]
+    arguments = [
+        sys.executable,
+        "-m",
+        "graphtrain",
+        *small,
+        "num_devices=2",
+        "epochs=100000",
+        "patience=null",
+        "out=run",
+    ]
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as leader:
         try:
-            while leader.poll() is None and not (Path("run", wait_for).exists() and psutil.Process(leader.pid).children()):
+            while leader.poll() is None and not (
+                Path("run", wait_for).exists() and psutil.Process(leader.pid).children()
+            ):
                 time.sleep(0.05)
             (follower,) = psutil.Process(leader.pid).children()
             follower.kill()
@@ -70,7 +103,10 @@ def test_slurm_tasks_are_a_team_only_when_asked(monkeypatch):
     assert (launched_team(4), launched_team(1)) == (Team(3, 4, 1), None)
 
 
-@pytest.mark.parametrize(("launcher", "settings", "last"), [("local", "-m seed=0,1", "1"), ("submitit_local", "split=kfold split.num_folds=2", "fold_1")])
+@pytest.mark.parametrize(
+    ("launcher", "settings", "last"),
+    [("local", "-m seed=0,1", "1"), ("submitit_local", "split=kfold split.num_folds=2", "fold_1")],
+)
 def test_hydras_launchers_give_the_same_results(command, small, launcher, settings, last):
     command(*small, *settings.split(), "out=here")
     command(*small, *settings.split(), f"hydra/launcher={launcher}", "out=launched")

@@ -16,7 +16,9 @@ def test_a_sound_installation_passes_every_layer_and_pool(command):
     report = command("doctor", "--json", "--soak", "30").json
     names = {check["name"] for check in report["checks"]}
     assert report["ok"]
-    assert {f"layer {name}" for name in choices("model")} | {f"pool {name}" for name in choices("pool") if name != "sum"} <= names
+    assert {f"layer {name}" for name in choices("model")} | {
+        f"pool {name}" for name in choices("pool") if name != "sum"
+    } <= names
     assert {"chain RGCNConv, GATConv, GraphConv, Linear", "soak of 30 steps"} <= names
 
 

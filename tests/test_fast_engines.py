@@ -51,9 +51,11 @@ options = st.fixed_dictionaries(
 
 def train_with(name, run, batches, epochs=1, seed=0):
     """Take a step for each batch on a copy of the run's network; return the engine and the losses."""
-    network, task, spec = copy.deepcopy(run.engine.network), run.blueprint.task, run.config.training()
+    network, task, spec = (copy.deepcopy(run.engine.network), run.blueprint.task, run.config.training())
     engine = ENGINES[name](network, task) if isinstance(name, str) else name(network, task)
-    engine.start_training(Training(run.graphs, task.target_weights(run.data.targets), build_optimizer(network.parameters(), spec), spec))
+    engine.start_training(
+        Training(run.graphs, task.target_weights(run.data.targets), build_optimizer(network.parameters(), spec), spec)
+    )
     steps, losses = [Step([batch], spec.lr) for batch in batches], []
     for epoch in range(epochs):
         engine.start_epoch(steps, seed + epoch)
@@ -79,7 +81,9 @@ def test_loss_gradients_and_statistics_match(engine, layer, seed, changes, tasks
     graphs = awkward_graphs(seed, 20, tasks=tasks, weighted=weighted)
     # One step of plain SGD at a rate of 1 subtracts the gradient.
     run = run_of(graphs, model__layer=layer, engine="reference", optimizer="sgd", lr=1.0, seed=seed, **changes)
-    (fast, loss), (reference, expected_loss) = (train_with(name, run, [np.arange(size)]) for name in (engine, "reference"))
+    (fast, loss), (reference, expected_loss) = (
+        train_with(name, run, [np.arange(size)]) for name in (engine, "reference")
+    )
     start = vector(run.engine.network)
     assert fast.name == "fast"
     assert loss == pytest.approx(expected_loss, rel=1e-4)
@@ -113,20 +117,33 @@ def test_several_optimiser_steps_match(engine, seed, layer, optimizer, weight_de
 @pytest.mark.parametrize("engine", FAST)
 def test_a_batch_of_one_node_uses_running_statistics(engine):
     run = run_of(awkward_graphs(0), "model=gin", engine="reference", optimizer="sgd")
-    (fast, losses), (reference, expected) = (train_with(name, run, [np.arange(6), np.array([1])]) for name in (engine, "reference"))
+    (fast, losses), (reference, expected) = (
+        train_with(name, run, [np.arange(6), np.array([1])]) for name in (engine, "reference")
+    )
     assert run.graphs.node_counts[1] == 1
     assert losses == pytest.approx(expected, rel=1e-4)
-    torch.testing.assert_close({k: v.cpu() for k, v in fast.network.state_dict().items()}, dict(reference.network.state_dict()))
+    torch.testing.assert_close(
+        {k: v.cpu() for k, v in fast.network.state_dict().items()}, dict(reference.network.state_dict())
+    )
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 @settings(max_examples=8)
 @given(seed=seeds, changes=options)
 def test_scoring_matches_on_graphs_of_any_size(layer, seed, changes):
-    run = run_of(awkward_graphs(seed, 30, most_nodes=400), model__layer=layer, model__dropout=0.3, engine="reference", lr=1e-3, **changes)
+    run = run_of(
+        awkward_graphs(seed, 30, most_nodes=400),
+        model__layer=layer,
+        model__dropout=0.3,
+        engine="reference",
+        lr=1e-3,
+        **changes,
+    )
     reference, _ = train_with("reference", run, [np.arange(30)])
     indices = np.random.default_rng(seed).permutation(30)
-    found = ENGINES["cpu"](reference.network, reference.task).infer(run.graphs, indices, run.config.eval, embeddings=True)
+    found = ENGINES["cpu"](reference.network, reference.task).infer(
+        run.graphs, indices, run.config.eval, embeddings=True
+    )
     expected = reference.infer(run.graphs, indices, run.config.eval, embeddings=True)
     assert_near(found.logits, expected.logits, 1e-4)
     assert_near(found.embeddings, expected.embeddings, 1e-4)
@@ -167,7 +184,15 @@ def test_dropout_gradient_is_the_slope_of_its_own_loss():
 
 
 def test_dropout_drops_at_its_rate_and_keeps_the_mean():
-    run = run_of(awkward_graphs(3), model__layer="mlp", model__layers=1, model__hidden=4000, model__dropout=0.3, optimizer="sgd", lr=1.0)
+    run = run_of(
+        awkward_graphs(3),
+        model__layer="mlp",
+        model__layers=1,
+        model__hidden=4000,
+        model__dropout=0.3,
+        optimizer="sgd",
+        lr=1.0,
+    )
     block, head = run.engine.network.blocks[0].conv, run.engine.network.head[0]
     with torch.no_grad():
         block.weight.zero_(), block.bias.fill_(1), head.weight.zero_(), head.bias.zero_()
@@ -194,10 +219,19 @@ def test_data_too_large_for_memory_gives_the_same_weights(engine, monkeypatch):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_padded_step_never_reads_from_the_device(layer):
     """Tensors on the meta device have no values, so .item(), masks and nonzero() fail on them."""
-    run = run_of(awkward_graphs(0), "pool=mean_add_max", model__layer=layer, model__norm="batch", model__virtual_node=True, engine="reference")
+    run = run_of(
+        awkward_graphs(0),
+        "pool=mean_add_max",
+        model__layer=layer,
+        model__norm="batch",
+        model__virtual_node=True,
+        engine="reference",
+    )
     meta = torch.device("meta")
     network = run.engine.network.to(meta)
-    batch = padded.DeviceGraphs(run.graphs.resident, meta).batch(torch.zeros(8, dtype=torch.long, device=meta), padded.Shape(8, 128, 256))
+    batch = padded.DeviceGraphs(run.graphs.resident, meta).batch(
+        torch.zeros(8, dtype=torch.long, device=meta), padded.Shape(8, 128, 256)
+    )
     padded.forward(trace(network), batch).sum().backward()
     assert all(parameter.grad.shape == parameter.shape for parameter in network.parameters())
 
@@ -228,7 +262,15 @@ def test_a_bucket_leaves_room_and_wastes_little(size):
 
 def test_whole_runs_agree_across_engines(command):
     data = write_jsonl("g.jsonl", rings_and_stars())
-    shared = [f"dataset.path={data}", "device=cpu", "epochs=6", "schedule=cosine", "warmup_epochs=1", "batch_size=5", "grad_accumulation=3"]
+    shared = [
+        f"dataset.path={data}",
+        "device=cpu",
+        "epochs=6",
+        "schedule=cosine",
+        "warmup_epochs=1",
+        "batch_size=5",
+        "grad_accumulation=3",
+    ]
     for engine in ("auto", "reference"):
         command("train", *shared, f"engine={engine}", f"out={engine}")
     assert [read_json(f"{name}/metrics.json")["engine"] for name in ("auto", "reference")] == ["fast", "reference"]
@@ -240,7 +282,15 @@ def test_whole_runs_agree_across_engines(command):
     assert again["test"] == pytest.approx(read_json("auto/metrics.json")["test"], abs=1e-5)
 
 
-@pytest.mark.parametrize(("setting", "reason"), [("model=gat", "no gat layer"), ("pool=set2set", "no set2set pool"), ("model.norm=graph", "no graph norm"), ("precision=bf16-mixed", "mixed precision")])
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("model=gat", "no gat layer"),
+        ("pool=set2set", "no set2set pool"),
+        ("model.norm=graph", "no graph norm"),
+        ("precision=bf16-mixed", "mixed precision"),
+    ],
+)
 def test_what_is_not_covered_falls_back_or_is_refused(command, setting, reason):
     shared = ["train", f"dataset.path={write_jsonl('g.jsonl', rings_and_stars(20))}", "epochs=1", setting]
     assert reason in command(*shared, "engine=fast", status=2).err

@@ -1,6 +1,7 @@
 """Graph files, JSON Lines, matrices, molecules and Python objects."""
 
 import json
+import sys
 from pathlib import Path
 
 import networkx as nx
@@ -39,7 +40,9 @@ def write_graphs(folder, graphs):
 @pytest.mark.parametrize("ending", WRITERS)
 @pytest.mark.parametrize("kind", [nx.Graph, nx.DiGraph])
 def test_graph_files_in_a_folder_for_each_class(ending, kind):
-    data = dataset_of(write_graphs("set", {f"no/a.{ending}": path_graph(2, kind), f"yes/a.{ending}": path_graph(1, kind)}))
+    data = dataset_of(
+        write_graphs("set", {f"no/a.{ending}": path_graph(2, kind), f"yes/a.{ending}": path_graph(1, kind)})
+    )
     edges = [(0, 1, 2.0), (1, 0, 2.0)][: 1 if kind is nx.DiGraph else 2]
     assert contents(data) == [
         {"id": f"no/a.{ending}", "target": 0, "nodes": [(0.5, "0"), (1.5, "1")], "edges": edges},
@@ -47,9 +50,20 @@ def test_graph_files_in_a_folder_for_each_class(ending, kind):
     ]
 
 
-@pytest.mark.parametrize("labels", [{"labels.txt": "b\na\nc\n"}, {"labels.csv": "label\nb\na\nc\n"}, {"info.csv": "file,class\n10,c\n1.gml,b\n2,a\n"}, {}])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"labels.txt": "b\na\nc\n"},
+        {"labels.csv": "label\nb\na\nc\n"},
+        {"info.csv": "file,class\n10,c\n1.gml,b\n2,a\n"},
+        {},
+    ],
+)
 def test_labels_from_a_file_in_numeric_order_by_name_or_from_an_attribute(labels):
-    graphs = {f"{n}.gml": path_graph(n, **({} if labels else {"label": label})) for n, label in ((1, "b"), (2, "a"), (10, "c"))}
+    graphs = {
+        f"{n}.gml": path_graph(n, **({} if labels else {"label": label}))
+        for n, label in ((1, "b"), (2, "a"), (10, "c"))
+    }
     data = dataset_of(write_files(write_graphs("set", graphs), labels))
     assert [(len(g["nodes"]), g["target"]) for g in contents(data)] == [(1, 1), (2, 0), (10, 2)]
 
@@ -74,10 +88,17 @@ def test_jsonl_parquet_and_data_objects_agree(monkeypatch):
     graphs = rings_and_stars(7)
     pl.read_ndjson(write_jsonl("g.jsonl", graphs)).write_parquet("g.parquet")
     expected = [
-        {"id": str(i), "target": i % 2, "nodes": list(map(tuple, g.x.tolist())), "edges": list(map(tuple, g.edge_index.T.tolist()))}
+        {
+            "id": str(i),
+            "target": i % 2,
+            "nodes": list(map(tuple, g.x.tolist())),
+            "edges": list(map(tuple, g.edge_index.T.tolist())),
+        }
         for i, g in enumerate(graphs)
     ]
-    assert contents(dataset_of("g.jsonl")) == contents(dataset_of("g.parquet")) == contents(dataset_of(graphs)) == expected
+    assert (
+        contents(dataset_of("g.jsonl")) == contents(dataset_of("g.parquet")) == contents(dataset_of(graphs)) == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,19 +136,27 @@ def test_a_one_way_edge_index_is_kept_with_a_warning(command):
 CORRELATION = np.array([[1, 0.9, -0.5, 0.1], [0.9, 1, 0.2, 0.3], [-0.5, 0.2, 1, 0.05], [0.1, 0.3, 0.05, 1]])
 
 
-@pytest.mark.parametrize(("keys", "pairs"), [({"dataset__threshold": 0.4}, [(0, 1), (0, 2)]), ({"dataset__top_k": 1}, [(0, 1), (0, 2), (1, 3)])])
+@pytest.mark.parametrize(
+    ("keys", "pairs"),
+    [({"dataset__threshold": 0.4}, [(0, 1), (0, 2)]), ({"dataset__top_k": 1}, [(0, 1), (0, 2), (1, 3)])],
+)
 def test_correlations_are_thresholded_or_cut(keys, pairs):
     np.savez("stack.npz", matrices=[CORRELATION] * 2, labels=["ill", "well"])
     data = dataset_of("stack.npz", **keys)
     graph = contents(data)[0]
-    assert graph["edges"] == [(a, b, pytest.approx(CORRELATION[a, b])) for a, b in sorted(pairs + [p[::-1] for p in pairs])]
+    assert graph["edges"] == [
+        (a, b, pytest.approx(CORRELATION[a, b])) for a, b in sorted(pairs + [p[::-1] for p in pairs])
+    ]
     assert (np.array(graph["nodes"]), data.task.classes) == (pytest.approx(CORRELATION), ["ill", "well"])
 
 
 def test_adjacency_matrices_with_a_label_file_that_changes():
     np.save("stack.npy", [[[0, 1], [1, 0]], [[1, 0], [0, 0]]])
     Path("labels.txt").write_text("0\n1\n")
-    assert [(g["edges"], g["target"]) for g in contents(dataset_of("stack.npy"))] == [([(0, 1, 1), (1, 0, 1)], 0), ([(0, 0, 1)], 1)]
+    assert [(g["edges"], g["target"]) for g in contents(dataset_of("stack.npy"))] == [
+        ([(0, 1, 1), (1, 0, 1)], 0),
+        ([(0, 0, 1)], 1),
+    ]
     Path("labels.txt").write_text("1\n0\n")
     assert dataset_of("stack.npy").targets.tolist() == [1, 0]
 
@@ -178,7 +207,7 @@ def test_presets_read_files_with_their_sets_columns(command, monkeypatch, preset
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     Path("m.csv").write_text("smiles,y\nCC,0\n")
-    monkeypatch.setitem(__import__("sys").modules, "rdkit.Chem", None)
+    monkeypatch.setitem(sys.modules, "rdkit.Chem", None)
     with pytest.raises(InputError, match=r'pip install "\.\[chem\]"'):
         dataset_of("m.csv")
 
@@ -193,5 +222,11 @@ def test_networkx_graphs_and_integer_features():
 
 
 def test_a_pyg_dataset_class_named_in_yaml(command):
-    write_files("my", {"dataset/fake.yaml": "pyg_class: torch_geometric.datasets.FakeDataset\nargs: {num_graphs: 40, avg_num_nodes: 8, num_classes: 2}\n"})
+    write_files(
+        "my",
+        {
+            "dataset/fake.yaml": "pyg_class: torch_geometric.datasets.FakeDataset\n"
+            "args: {num_graphs: 40, avg_num_nodes: 8, num_classes: 2}\n"
+        },
+    )
     assert command("inspect", "--config-dir", "my", "dataset=fake", "--json").json["data"]["graphs"] == 40

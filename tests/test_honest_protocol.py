@@ -30,8 +30,18 @@ def trials(folder):
 
 def test_scrambled_test_labels_change_nothing_but_the_test_score(command):
     graphs = rings_and_stars(100)
-    Path("split.json").write_text(json.dumps({"train": list(range(50)), "val": list(range(50, 70)), "test": list(range(70, 100))}))
-    shared = ["split=file", "split.path=split.json", "epochs=6", "threshold=f1", "class_weights=balanced", "trials=4", "device=cpu"]
+    Path("split.json").write_text(
+        json.dumps({"train": list(range(50)), "val": list(range(50, 70)), "test": list(range(70, 100))})
+    )
+    shared = [
+        "split=file",
+        "split.path=split.json",
+        "epochs=6",
+        "threshold=f1",
+        "class_weights=balanced",
+        "trials=4",
+        "device=cpu",
+    ]
     command("tune", f"dataset.path={write_jsonl('a.jsonl', graphs)}", *shared, "out=true")
     for graph, label in zip(graphs[70:], np.random.default_rng(0).random(30) < 0.2, strict=True):
         graph.y = torch.tensor([int(label)])
@@ -52,7 +62,13 @@ def test_near_copies_of_subjects_score_at_chance_only_under_a_group_split(comman
             graphs.append(subject.clone())
             graphs[-1].x = torch.tensor(fingerprint + 0.01 * random.normal(size=(subject.num_nodes, 16)))
             graphs[-1].y = torch.tensor([label])
-    shared = ["train", f"dataset.path={write_jsonl('g.jsonl', graphs, subject=[i // 5 for i in range(100)])}", "split=kfold", "split.num_folds=5", "epochs=30"]
+    shared = [
+        "train",
+        f"dataset.path={write_jsonl('g.jsonl', graphs, subject=[i // 5 for i in range(100)])}",
+        "split=kfold",
+        "split.num_folds=5",
+        "epochs=30",
+    ]
     command(*shared, "out=leaky"), command(*shared, "split.column=subject", "out=grouped")
     for fold in range(5):
         subjects = [{int(graph) // 5 for graph in ids} for ids in read_json(f"grouped/fold_{fold}/split.json").values()]
@@ -61,14 +77,25 @@ def test_near_copies_of_subjects_score_at_chance_only_under_a_group_split(comman
     assert 0.25 <= read_json("grouped/metrics.json")["test"]["accuracy"] <= 0.75
 
 
-@pytest.mark.parametrize(("split", "method"), [([], "bootstrap"), (["split=kfold", "split.num_folds=3"], "Nadeau and Bengio")])
+@pytest.mark.parametrize(
+    ("split", "method"), [([], "bootstrap"), (["split=kfold", "split.num_folds=3"], "Nadeau and Bengio")]
+)
 def test_compare_sets_runs_beside_baselines(command, small, split, method):
     command("train", *small, *split, "-m", "model=gcn,mlp", "out=sweep")
     command("train", *small, *split, "lr=0.1", "repeats=2", "out=run")
     said = command("compare", "sweep", "run", "--out", "table").out
     rows = {row["name"]: row for row in read_rows("table/comparison.csv")}
-    assert set(rows) == {"gcn lr=0.01 repeats=1", "gcn lr=0.1 repeats=2", "mlp", "majority class", "structure-blind", "Weisfeiler-Lehman"}
-    assert float(rows["gcn lr=0.1 repeats=2"]["mean"]) == pytest.approx(read_json("run/metrics.json")["test"]["accuracy"])
+    assert set(rows) == {
+        "gcn lr=0.01 repeats=1",
+        "gcn lr=0.1 repeats=2",
+        "mlp",
+        "majority class",
+        "structure-blind",
+        "Weisfeiler-Lehman",
+    }
+    assert float(rows["gcn lr=0.1 repeats=2"]["mean"]) == pytest.approx(
+        read_json("run/metrics.json")["test"]["accuracy"]
+    )
     # Degrees tell a ring from a star, and half the graphs are of each class.
     assert [float(rows[name]["mean"]) for name in ("Weisfeiler-Lehman", "majority class")] == [1, 0.5]
     assert len(read_rows("table/pairs.csv")) == 15
@@ -104,13 +131,24 @@ def test_the_subtree_kernel_is_networkxs():
         graph.graph["label"] = i % 2
         nx.set_node_attributes(graph, {node: "ab"[node % 2] for node in graph}, "atom")
     counts = baselines.Baselines(dataset_of(graphs), "accuracy", True, [], [])._subtree_counts()
-    hashes = [nx.weisfeiler_lehman_subgraph_hashes(g, node_attr="atom", iterations=3, include_initial_labels=True) for g in graphs]
+    hashes = [
+        nx.weisfeiler_lehman_subgraph_hashes(g, node_attr="atom", iterations=3, include_initial_labels=True)
+        for g in graphs
+    ]
     for depth in range(4):
         bags = [Counter(rounds[depth] for rounds in found.values()) for found in hashes]
-        assert (counts[depth] @ counts[depth].T).toarray().tolist() == [[sum(a[key] * b[key] for key in a) for b in bags] for a in bags]
+        assert (counts[depth] @ counts[depth].T).toarray().tolist() == [
+            [sum(a[key] * b[key] for key in a) for b in bags] for a in bags
+        ]
 
 
-@pytest.mark.parametrize(("p", "words"), [(0.01, "beyond noise (p = 0.01); {} beats all the baselines"), (0.2, "within noise (p = 0.2); no GNN beats all the baselines beyond")])
+@pytest.mark.parametrize(
+    ("p", "words"),
+    [
+        (0.01, "beyond noise (p = 0.01); {} beats all the baselines"),
+        (0.2, "within noise (p = 0.2); no GNN beats all the baselines beyond"),
+    ],
+)
 def test_the_verdict_and_escaping(p, words, tmp_path):
     entries = [Entry(HOSTILE, "GNN", 0.9, 0.01, 1), Entry("blind", "baseline", 0.8, 0.01, 1)]
     comparison = Comparison(HOSTILE, "accuracy", 10, entries, [Pair(HOSTILE, "blind", 0.1, p, p)])
@@ -122,15 +160,28 @@ def test_the_verdict_and_escaping(p, words, tmp_path):
 
 def test_a_nested_search_gives_each_fold_its_own_winner_and_refits(command, small):
     shared = [*small, "split=kfold", "split.num_folds=2"]
-    command("tune", *shared, "trials=4", "model.hidden=8", "model.layers=1,2", "lr=tag(log,interval(0.001,0.1))", "refit=true", "out=search")
+    command(
+        "tune",
+        *shared,
+        "trials=4",
+        "model.hidden=8",
+        "model.layers=1,2",
+        "lr=tag(log,interval(0.001,0.1))",
+        "refit=true",
+        "out=search",
+    )
     for fold in "01":
         rows = [row for row in trials("search") if row["fold"] == fold]
         assert len(rows) == 4
         assert "model.hidden" not in rows[0]
         assert all(row["model.layers"] in "12" and 0.001 <= float(row["lr"]) <= 0.1 for row in rows[1:])
-        assert read_json(f"search/fold_{fold}/metrics.json")["val"]["loss"] == min(float(row["val_loss"]) for row in rows)
+        assert read_json(f"search/fold_{fold}/metrics.json")["val"]["loss"] == min(
+            float(row["val_loss"]) for row in rows
+        )
     winner = min(trials("search"), key=lambda row: float(row["val_loss"]))
-    command("train", "--config-dir", "search/conf", "--config-name", "best", f"split.fold={winner['fold']}", "out=again")
+    command(
+        "train", "--config-dir", "search/conf", "--config-name", "best", f"split.fold={winner['fold']}", "out=again"
+    )
     assert read_rows("again/predictions.csv") == read_rows(f"search/fold_{winner['fold']}/predictions.csv")
     for i, model in enumerate(("search", "search/model.safetensors", "again")):
         command("predict", model, "g.jsonl", "--out", f"{i}.csv")
@@ -168,9 +219,16 @@ def test_a_resumed_search_goes_on_as_it_would_have(command, small, monkeypatch):
 
 
 def test_budgets(command, small):
-    command("tune", *small, "minutes=0.00001", "out=brief"), command("tune", *small, "trials=5", "jobs=2", "out=shared")
+    (
+        command("tune", *small, "minutes=0.00001", "out=brief"),
+        command("tune", *small, "trials=5", "jobs=2", "out=shared"),
+    )
     assert (len(trials("brief")), len(trials("shared"))) == (1, 5)
-    for setting, words in (("model.hiden=1,2", "model.hidden"), ("split.seed=0,1", "cannot be searched"), ("trials=0", "greater than 0")):
+    for setting, words in (
+        ("model.hiden=1,2", "model.hidden"),
+        ("split.seed=0,1", "cannot be searched"),
+        ("trials=0", "greater than 0"),
+    ):
         assert words in command("tune", *small, setting, status=2).err
 
 
@@ -182,7 +240,9 @@ def test_every_value_of_each_default_space_is_valid(model):
     assert spec.trials == 30
     for key, options in spec.space.items():
         values = options if isinstance(options, list) else [options.low, options.high]
-        assert len({with_settings(config.model_dump(), {key: value}).model_dump_json() for value in values}) == len(values)
+        assert len({with_settings(config.model_dump(), {key: value}).model_dump_json() for value in values}) == len(
+            values
+        )
 
 
 def test_the_report_is_self_contained_and_escapes_users_text(command):
@@ -190,10 +250,23 @@ def test_the_report_is_self_contained_and_escapes_users_text(command):
     names = [HOSTILE if i % 3 else "plain" for i in range(100)]
     data = write_jsonl("g.jsonl", graphs, labels=False, label=names, id=[f"<b>{i}</b>" for i in range(100)])
     shared = ["train", f"dataset.path={data}", "epochs=2"]
-    command(*shared, "out=run"), command(*shared, "repeats=2", "out=study"), command(*shared, "-m", "lr=0.1,0.01", "out=sweep")
+    (
+        command(*shared, "out=run"),
+        command(*shared, "repeats=2", "out=study"),
+        command(*shared, "-m", "lr=0.1,0.01", "out=sweep"),
+    )
     page = Path("run/report.html").read_text()
     assert f'headline">{read_json("run/metrics.json")["test"]["accuracy"]:.3f}<' in page
-    assert all(words in page for words in ("95% interval", "Confusion matrix", "<circle", "graphtrain train dataset.path=g.jsonl", "&lt;script&gt;"))
+    assert all(
+        words in page
+        for words in (
+            "95% interval",
+            "Confusion matrix",
+            "<circle",
+            "graphtrain train dataset.path=g.jsonl",
+            "&lt;script&gt;",
+        )
+    )
     assert [str(path) for path in Path("study").rglob("report.html")] == ["study/report.html"]
     for folder in ("run", "study", "sweep"):
         page = Path(folder, "report.html").read_text()

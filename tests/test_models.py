@@ -18,10 +18,16 @@ from graphtrain.presets import choices
 from graphtrain.runs.checkpoint import Checkpoint
 from graphtrain.runs.model_file import load_model, save_model
 
-EVERYTHING = "model.jumping_knowledge=true model.virtual_node=true model.feed_forward=true model.head_layers=2 model.random_walk_steps=3 model.residual=true model.dropout=0.05"
+EVERYTHING = (
+    "model.jumping_knowledge=true model.virtual_node=true model.feed_forward=true model.head_layers=2 "
+    "model.random_walk_steps=3 model.residual=true model.dropout=0.05"
+)
 CASES = [
     *(f"model={name}" for name in choices("model")),
-    *(f"model={name} {EVERYTHING} model.norm={norm}" for name, norm in zip(choices("model"), ["graph", "layer", "batch"] * 9, strict=False)),
+    *(
+        f"model={name} {EVERYTHING} model.norm={norm}"
+        for name, norm in zip(choices("model"), ["graph", "layer", "batch"] * 9, strict=False)
+    ),
     *(f"pool={name}" for name in choices("pool")),
     "model=rgcn model.num_bases=2",
 ]
@@ -47,7 +53,10 @@ def test_the_contract(case):
         assert run.data.task.probabilities(found) == pytest.approx(run.data.task.probabilities(logits[order]), abs=1e-5)
 
     for size in (1, 4):
-        assert_unchanged(engine.infer(run.graphs, everything[::-1], spec.but(mode="accumulate", batch_size=size)).logits, everything[::-1])
+        assert_unchanged(
+            engine.infer(run.graphs, everything[::-1], spec.but(mode="accumulate", batch_size=size)).logits,
+            everything[::-1],
+        )
     shuffled = dataset_of([relabelled(graph, np.random.default_rng(1)) for graph in graphs])
     assert_unchanged(engine.infer(GraphDataset.of(shuffled, run.blueprint.features), everything, spec).logits)
 
@@ -65,7 +74,14 @@ def test_a_batch_of_one_node_trains_every_parameter_that_it_can(model):
     assert not any(torch.equal(a, b) for a, b in zip(before, run.engine.network.parameters(), strict=True))
 
 
-USES = {"gcn": {"edge_weight"}, "graphconv": {"edge_weight"}, "rgcn": {"edge_type"}, "gin": set(), "sage": set(), "mlp": set()}
+USES = {
+    "gcn": {"edge_weight"},
+    "graphconv": {"edge_weight"},
+    "rgcn": {"edge_type"},
+    "gin": set(),
+    "sage": set(),
+    "mlp": set(),
+}
 
 
 @pytest.mark.parametrize("model", choices("model"))
@@ -78,7 +94,9 @@ def test_edge_inputs_are_used_or_said_to_be_unused(model, caplog):
         graphs = awkward_graphs(0)
         for graph in graphs:
             graph[name] = graph[name].roll(1, 0)
-        changed = run.engine.infer(GraphDataset.of(dataset_of(graphs), run.blueprint.features), np.arange(12), run.config.eval).logits
+        changed = run.engine.infer(
+            GraphDataset.of(dataset_of(graphs), run.blueprint.features), np.arange(12), run.config.eval
+        ).logits
         is_used = model != "mlp" if name == "edge_index" else name in USES.get(model, everything)
         assert np.allclose(changed, expected, atol=1e-6) != is_used, name
 
@@ -94,14 +112,26 @@ def test_gat_with_shared_self_loops_is_pygs_gat():
 
 def test_random_walks_match_pygs_and_are_cached():
     graphs = rings_and_stars(9)
-    graphs[0].x, graphs[0].edge_index = torch.zeros(150, 2), torch.tensor([[i, (i + d) % 150] for i in range(150) for d in (-2, -1, 1, 2)]).T
+    graphs[0].x, graphs[0].edge_index = (
+        torch.zeros(150, 2),
+        torch.tensor([[i, (i + d) % 150] for i in range(150) for d in (-2, -1, 1, 2)]).T,
+    )
     store = dataset_of(graphs).store
     walks = with_random_walks(store.content.graphs, 5, store.folder).derived[WALKS]
-    assert walks == pytest.approx(torch.cat([AddRandomWalkPE(5)(graph).random_walk_pe for graph in graphs]).numpy(), abs=1e-6)
+    assert walks == pytest.approx(
+        torch.cat([AddRandomWalkPE(5)(graph).random_walk_pe for graph in graphs]).numpy(), abs=1e-6
+    )
     assert Path(walks.base.filename).parent == store.folder
 
 
-@pytest.mark.parametrize(("groups", "reason"), [(["model=rgcn"], "categorical edge labels"), (["model=gat", "model.hidden=30"], "multiple of model.heads"), (["model.layer=no.Such"], "Cannot import")])
+@pytest.mark.parametrize(
+    ("groups", "reason"),
+    [
+        (["model=rgcn"], "categorical edge labels"),
+        (["model=gat", "model.hidden=30"], "multiple of model.heads"),
+        (["model.layer=no.Such"], "Cannot import"),
+    ],
+)
 def test_what_cannot_work_is_refused_before_training(groups, reason):
     with pytest.raises(InputError, match=reason):
         run_of(rings_and_stars(4), *groups)

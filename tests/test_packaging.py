@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*arguments, **environment):
-    done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, env=os.environ | environment, timeout=600)
+    done = subprocess.run(
+        list(map(str, arguments)), capture_output=True, text=True, env=os.environ | environment, timeout=600
+    )
     assert done.returncode == 0, done.stderr
     return done
 
@@ -37,15 +39,39 @@ def test_an_installed_copy_trains_quietly_outside_the_checkout(source, tmp_path)
         run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", copy)
         (target,) = Path("dist").glob("*.whl")
     else:
-        for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "test"]):
+        for step in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "test"],
+        ):
             run("git", "-C", copy, *step)
         target = f"git+{copy.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target", "site", target)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--target",
+        "site",
+        target,
+    )
     shutil.rmtree(copy)
     temp.mkdir()
     installed = {"PYTHONPATH": str(tmp_path / "site"), "TMPDIR": str(temp)}
-    assert run(sys.executable, "-c", "import graphtrain.presets as p; print(p.conf_folder())", **installed).stdout.startswith(str(tmp_path))
+    assert run(
+        sys.executable, "-c", "import graphtrain.presets as p; print(p.conf_folder())", **installed
+    ).stdout.startswith(str(tmp_path))
     done = run(tmp_path / "site/bin/graphtrain", "train", "epochs=1", "engine=reference", "out=run", **installed)
     assert read_json("run/status.json")["state"] == "finished"
-    assert [line.split(":")[0] for line in done.stderr.splitlines()] == ["Data", "Label", "Node features", "Split", "Model", "Engine"]
+    assert [line.split(":")[0] for line in done.stderr.splitlines()] == [
+        "Data",
+        "Label",
+        "Node features",
+        "Split",
+        "Model",
+        "Engine",
+    ]
     assert not list(temp.rglob("*.py"))

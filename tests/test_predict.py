@@ -27,10 +27,19 @@ def write_tables(folder, graphs, colours=("red", "007")):
 
 @pytest.mark.parametrize("model", ["gin", "gat"])
 def test_the_model_file_alone_scores_unlabelled_rearranged_data(command, model, monkeypatch):
-    command("train", f"dataset.path={write_tables('old', rings_and_stars())}", f"model={model}", "model.random_walk_steps=2", "epochs=2", "out=run")
+    command(
+        "train",
+        f"dataset.path={write_tables('old', rings_and_stars())}",
+        f"model={model}",
+        "model.random_walk_steps=2",
+        "epochs=2",
+        "out=run",
+    )
     expected = probabilities("run/predictions.csv")
     Path("new").mkdir()
-    pl.read_csv("old/nodes.csv").select("colour", pl.col("b").alias("B"), "a", "node_id", "graph_id", extra=1).write_parquet("new/nodes.parquet")
+    pl.read_csv("old/nodes.csv").select(
+        "colour", pl.col("b").alias("B"), "a", "node_id", "graph_id", extra=1
+    ).write_parquet("new/nodes.parquet")
     shutil.move("old/edges.csv", "new"), shutil.move("run/model.safetensors", "model.safetensors")
     shutil.rmtree("old"), shutil.rmtree("run")
     monkeypatch.setenv("GRAPHTRAIN_CACHE", "elsewhere")
@@ -51,8 +60,14 @@ def test_unseen_categories_are_counted_and_missing_features_refused(command):
     command("train", f"dataset.path={write_tables('old', graphs)}", "epochs=1", "out=run")
     unseen = sum((graph.num_nodes + 1) // 2 for graph in graphs)
     # Only digits are left in the column, which must still be read as the category 007.
-    assert f"{unseen} cells of colour" in command("predict", "run", write_tables("new", graphs, ("8", "007")), "--out", "p.csv").err
-    assert "needs the node features" in command("predict", "run", write_jsonl("g.jsonl", graphs), "--out", "q.csv", status=2).err
+    assert (
+        f"{unseen} cells of colour"
+        in command("predict", "run", write_tables("new", graphs, ("8", "007")), "--out", "p.csv").err
+    )
+    assert (
+        "needs the node features"
+        in command("predict", "run", write_jsonl("g.jsonl", graphs), "--out", "q.csv", status=2).err
+    )
     assert not Path("q.csv").exists()
 
 
@@ -63,7 +78,12 @@ def test_every_input_gets_a_row(command):
         Path("new.csv").write_text("smiles\n" + content)
         assert "1 have no score" in command("predict", "run", "new.csv", "--out", "p.csv", "--embeddings").out
         rows = read_rows("p.csv")
-        assert [row["status"] == "ok" for row in rows] == [bool(row["p_1"]) for row in rows] == [bool(row["embedding_63"]) for row in rows] == statuses
+        assert (
+            [row["status"] == "ok" for row in rows]
+            == [bool(row["p_1"]) for row in rows]
+            == [bool(row["embedding_63"]) for row in rows]
+            == statuses
+        )
     assert "is the input" in command("predict", "run", "new.csv", "--out", "new.csv", status=2).err
 
 
@@ -81,12 +101,26 @@ def test_the_threshold_is_saved_and_used(command):
     command("train", f"dataset.path={data}", "epochs=1", "lr=0.001", "threshold=f1", "out=run")
     command("predict", "run", data, "--out", "p.csv")
     cut, rows = read_json("run/metrics.json")["thresholds"]["y"], read_rows("p.csv")
-    assert [row["prediction"] == "1" for row in rows] == [float(row["p_1"]) >= cut for row in rows] != [float(row["p_1"]) >= 0.5 for row in rows]
+    assert (
+        [row["prediction"] == "1" for row in rows]
+        == [float(row["p_1"]) >= cut for row in rows]
+        != [float(row["p_1"]) >= 0.5 for row in rows]
+    )
 
 
 def test_the_python_api_twice_in_one_process(command, capsys):
-    graphs, folder, random_state, threads = rings_and_stars(), Path.cwd(), torch.get_rng_state(), torch.get_num_threads()
-    first, second = (graphtrain.train(graphs, model="gin", pool="add", epochs=3, threads=3, device="cpu", overrides={"model.hidden": 12}) for _ in range(2))
+    graphs, folder, random_state, threads = (
+        rings_and_stars(),
+        Path.cwd(),
+        torch.get_rng_state(),
+        torch.get_num_threads(),
+    )
+    first, second = (
+        graphtrain.train(
+            graphs, model="gin", pool="add", epochs=3, threads=3, device="cpu", overrides={"model.hidden": 12}
+        )
+        for _ in range(2)
+    )
     assert first.metrics == second.metrics == read_json(first.path / "metrics.json")
     assert first.path != second.path
     assert (Path.cwd(), torch.get_num_threads()) == (folder, threads)
@@ -95,7 +129,10 @@ def test_the_python_api_twice_in_one_process(command, capsys):
 
     frame = graphtrain.load(first.path).predict(graphs, embeddings=True).set_index("id")
     assert list(frame.columns) == ["prediction", "p_0", "p_1", "status", *(f"embedding_{i}" for i in range(12))]
-    assert all(frame.loc[graph, "p_1"] == pytest.approx(p[1], abs=1e-5) for graph, p in probabilities(first.path / "predictions.csv").items())
+    assert all(
+        frame.loc[graph, "p_1"] == pytest.approx(p[1], abs=1e-5)
+        for graph, p in probabilities(first.path / "predictions.csv").items()
+    )
     assert command("evaluate", first.path, "--json").json == first.metrics
     assert graphtrain.train("digits", epochs=1).metrics["data"]["graphs"] == 1797
     assert graphtrain.train(write_jsonl("g.jsonl", graphs), epochs=1).metrics["data"]["graphs"] == 60
@@ -110,8 +147,14 @@ def test_multilabel_files_have_columns_for_each_task():
         run = graphtrain.train(graphs, epochs=1, class_weights="balanced", threshold="f1")
         frame = graphtrain.load(run.path).predict(graphs)
     rows = read_rows(run.path / "predictions.csv")
-    assert list(rows[0]) == ["id", "split", *(f"{prefix}_y[{i}]" for prefix in ("label", "prediction", "p") for i in range(2))]
-    assert [row["label_y[1]"] for row in rows] == [{0: "0", 1: "1"}.get(float(graphs[int(row["id"])].y[0, 1]), "") for row in rows]
+    assert list(rows[0]) == [
+        "id",
+        "split",
+        *(f"{prefix}_y[{i}]" for prefix in ("label", "prediction", "p") for i in range(2)),
+    ]
+    assert [row["label_y[1]"] for row in rows] == [
+        {0: "0", 1: "1"}.get(float(graphs[int(row["id"])].y[0, 1]), "") for row in rows
+    ]
     assert [row["prediction_y[0]"] for row in rows] == [frame["prediction_y[0]"][int(row["id"])] for row in rows]
 
 
@@ -129,13 +172,24 @@ def test_inspect_finds_what_would_spoil_a_result(command):
 
     for graph in graphs:
         graph.x[:, 1] = graph.y * 3.0
-    said = command("train", f"dataset.path={write_tables('leaky', graphs)}", "dataset.graph_features=[dose]", "split.test=0.01", "epochs=1").err
-    assert all(words in said for words in ("node feature b gives the label away", "column dose gives the label", "test split has one class"))
+    said = command(
+        "train",
+        f"dataset.path={write_tables('leaky', graphs)}",
+        "dataset.graph_features=[dose]",
+        "split.test=0.01",
+        "epochs=1",
+    ).err
+    assert all(
+        words in said
+        for words in ("node feature b gives the label away", "column dose gives the label", "test split has one class")
+    )
     assert "feature a" not in said
 
 
 def test_inspect_prints_a_batch_and_writes_nothing(command):
-    Path("g.jsonl").write_text("".join(f'{{"edge_index": [[0, 1], [1, 0]], "node_feat": [[0], [1]], "y": {i % 2}}}\n' for i in range(6)))
+    Path("g.jsonl").write_text(
+        "".join(f'{{"edge_index": [[0, 1], [1, 0]], "node_feat": [[0], [1]], "y": {i % 2}}}\n' for i in range(6))
+    )
     printed = command("inspect", "dataset.path=g.jsonl", "--batch").out
     assert all(words in printed for words in ("[[0 1 2 3]\n [1 0 3 2]]", "[0 0 1 1]", "[0 2 4]"))
     assert os.listdir() == ["g.jsonl"]  # noqa: PTH208

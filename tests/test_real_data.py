@@ -1,5 +1,6 @@
 """The public sets under GRAPHTRAIN_DATA, with their published counts."""
 
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -49,9 +50,13 @@ def test_mutag_is_the_same_in_three_formats(command, data_root):
     owner, edges = numbers("graph_indicator") - 1, numbers("A") - 1
     Path("tables").mkdir()
     pl.DataFrame({"graph_id": range(188), "label": numbers("graph_labels")}).write_csv("tables/graphs.csv")
-    pl.DataFrame({"graph_id": owner, "node_id": range(len(owner)), "node_label": numbers("node_labels")}).write_csv("tables/nodes.csv")
-    pl.DataFrame({"graph_id": owner[edges[:, 0]], "src": edges[:, 0], "dst": edges[:, 1], "edge_label": numbers("edge_labels")}).write_csv("tables/edges.csv")
-    tu, jsonl = contents(dataset_of(data_root / "MUTAG")), contents(dataset_of(data_root / "formats/mutag.jsonl"))
+    pl.DataFrame({"graph_id": owner, "node_id": range(len(owner)), "node_label": numbers("node_labels")}).write_csv(
+        "tables/nodes.csv"
+    )
+    pl.DataFrame(
+        {"graph_id": owner[edges[:, 0]], "src": edges[:, 0], "dst": edges[:, 1], "edge_label": numbers("edge_labels")}
+    ).write_csv("tables/edges.csv")
+    tu, jsonl = (contents(dataset_of(data_root / "MUTAG")), contents(dataset_of(data_root / "formats/mutag.jsonl")))
     assert contents(dataset_of("tables", dataset__categorical=["node_label", "edge_label"])) == tu
     for graph in jsonl:
         graph["nodes"] = [(str(np.argmax(node)),) for node in graph["nodes"]]
@@ -62,7 +67,14 @@ def test_mutag_is_the_same_in_three_formats(command, data_root):
     for trained in sources[:2]:
         command("train", f"dataset.path={trained}", "model=gine", "epochs=2", f"out={trained.stem}")
         for i, source in enumerate(sources):
-            command("predict", trained.stem, source, "--out", f"{i}.csv", *["dataset.categorical=[node_label,edge_label]"] * (i == 2))
+            command(
+                "predict",
+                trained.stem,
+                source,
+                "--out",
+                f"{i}.csv",
+                *["dataset.categorical=[node_label,edge_label]"] * (i == 2),
+            )
         assert read_rows("0.csv") == read_rows("1.csv") == read_rows("2.csv")
 
 
@@ -74,11 +86,18 @@ def test_the_scaffold_split_is_ogbs_official_one(data_root):
 
     official = parts("ogbg_molbbbp")
     assert list(map(len, official)) == [1631, 204, 204]
-    assert parts("ogbg_molbbbp", "split=scaffold") == parts("BBBP.csv", "split=scaffold", dataset__on_invalid="skip") == official
+    assert (
+        parts("ogbg_molbbbp", "split=scaffold")
+        == parts("BBBP.csv", "split=scaffold", dataset__on_invalid="skip")
+        == official
+    )
 
 
 def test_ogbs_codes_mean_what_our_smiles_features_mean(data_root):
-    ours, theirs = contents(dataset_of(data_root / "BBBP.csv", dataset__on_invalid="skip")), contents(dataset_of(data_root / "ogbg_molbbbp"))
+    ours, theirs = (
+        contents(dataset_of(data_root / "BBBP.csv", dataset__on_invalid="skip")),
+        contents(dataset_of(data_root / "ogbg_molbbbp")),
+    )
     same = [(a["nodes"], a["edges"]) == (b["nodes"], b["edges"]) for a, b in zip(ours, theirs, strict=True)]
     # RDKit's view of a few molecules has changed since OGB ran it.
     assert np.mean(same) > 0.9
@@ -86,14 +105,16 @@ def test_ogbs_codes_mean_what_our_smiles_features_mean(data_root):
 
 def test_solubility_from_the_model_file_alone(command, data_root):
     command("train", f"dataset.path={data_root}/formats/solubility.train.sdf", "out=run")
-    Path("run/model.safetensors").rename("model.safetensors")
+    shutil.copy("run/model.safetensors", "model.safetensors")
     test_file = data_root / "formats/solubility.test.sdf"
     command("predict", "model.safetensors", test_file, "--out", "scores.csv")
     labels = dataset_of(test_file).table["SOL_classification"].to_list()
     accuracy = np.mean([row["prediction"] == label for row, label in zip(read_rows("scores.csv"), labels, strict=True)])
     assert len(labels) == 257
     assert accuracy > max(Counter(labels).values()) / 257 + 0.15
-    assert command("evaluate", "run", f"dataset.path={test_file}", "--json").json["test"]["accuracy"] == pytest.approx(accuracy)
+    assert command("evaluate", "run", f"dataset.path={test_file}", "--json").json["test"]["accuracy"] == pytest.approx(
+        accuracy
+    )
     warnings = command("inspect", f"dataset.path={test_file}", "--json").json["warnings"]
     assert any("column SOL gives the label" in warning for warning in warnings)
 

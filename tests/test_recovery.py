@@ -23,7 +23,16 @@ ROOT = Path(__file__).parents[1]
 def small(monkeypatch):
     monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
     data = write_jsonl("g.jsonl", rings_and_stars())
-    return ["train", f"dataset.path={data}", "model=gin", "model.dropout=0.2", "epochs=6", "batch_size=8", "device=cpu", "threads=2"]
+    return [
+        "train",
+        f"dataset.path={data}",
+        "model=gin",
+        "model.dropout=0.2",
+        "epochs=6",
+        "batch_size=8",
+        "device=cpu",
+        "threads=2",
+    ]
 
 
 @pytest.fixture
@@ -46,15 +55,28 @@ def interrupt(monkeypatch):
 
 
 def outcome(folder):
-    history = [{k: v for k, v in row.items() if not k.endswith(("_seconds", "_mb"))} for row in read_rows(f"{folder}/history.csv")]
-    return history, *(Path(folder, name).read_bytes() for name in ("model.safetensors", "predictions.csv", "metrics.json"))
+    history = [
+        {k: v for k, v in row.items() if not k.endswith(("_seconds", "_mb"))}
+        for row in read_rows(f"{folder}/history.csv")
+    ]
+    return history, *(
+        Path(folder, name).read_bytes() for name in ("model.safetensors", "predictions.csv", "metrics.json")
+    )
 
 
 def ctrl_c():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("settings", ["engine=fast schedule=cosine", "engine=reference schedule=plateau", "engine=fast optimizer=sgd patience=2 lr=0.5", "precision=16-mixed"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "engine=fast schedule=cosine",
+        "engine=reference schedule=plateau",
+        "engine=fast optimizer=sgd patience=2 lr=0.5",
+        "precision=16-mixed",
+    ],
+)
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_resumed_run_is_bit_identical(command, small, interrupt, settings, count):
     command(*small, *settings.split(), "out=whole")
@@ -68,11 +90,18 @@ def test_a_resumed_run_is_bit_identical(command, small, interrupt, settings, cou
 
 def test_real_signals_at_random_moments():
     settings = [f"dataset.path={write_jsonl('g.jsonl', rings_and_stars(400)).absolute()}", "epochs=12"]
-    done = subprocess.run([sys.executable, ROOT / "scripts/kill_and_resume.py", "--runs", "3", *settings], capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts/kill_and_resume.py", "--runs", "3", *settings],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
     assert done.stdout.endswith("3 of 3 match\n"), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("settings", "members"), [("split=kfold split.num_folds=3", "fold_{}"), ("-m seed=0,1,2", "{}")])
+@pytest.mark.parametrize(
+    ("settings", "members"), [("split=kfold split.num_folds=3", "fold_{}"), ("-m seed=0,1,2", "{}")]
+)
 def test_a_study_or_sweep_resumes_and_skips_what_is_done(command, small, interrupt, settings, members):
     command(*small, *settings.split(), "out=whole")
     saved = interrupt(9)
@@ -120,7 +149,15 @@ def test_a_folder_that_cannot_be_made_is_named(command, small):
     assert "Cannot write to" in command(*small, "out=g.jsonl/run", status=2).err
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-4] + b"oops", lambda b: b.replace(b'hidden\\": 64', b'hidden\\": 65'), lambda b: b""])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b[:-9],
+        lambda b: b[:-4] + b"oops",
+        lambda b: b.replace(b'hidden\\": 64', b'hidden\\": 65'),
+        lambda b: b"",
+    ],
+)
 def test_a_damaged_model_file_is_named(command, small, damage):
     command(*small, "epochs=1", "out=run")
     Path("model").write_bytes(damage(Path("run/model.safetensors").read_bytes()))
@@ -144,9 +181,13 @@ def test_runs_stored_by_each_release_still_open(command, stored):
     shutil.copytree(stored, "run")
     metrics, expected = read_json("run/metrics.json"), probabilities("run/predictions.csv")
     for engine in ("reference", "auto"):
-        assert command("evaluate", "run", f"engine={engine}", "--json").json["test"] == pytest.approx(metrics["test"], abs=1e-4)
+        assert command("evaluate", "run", f"engine={engine}", "--json").json["test"] == pytest.approx(
+            metrics["test"], abs=1e-4
+        )
     # As if it had been killed just after its last checkpoint.
     Path("run/status.json").write_text(json.dumps(read_json("run/status.json") | {"state": "running"}))
     Path("run/predictions.csv").unlink()
     assert "Resuming" in command("resume", "run").err
-    assert all(p == pytest.approx(expected[graph], abs=1e-4) for graph, p in probabilities("run/predictions.csv").items())
+    assert all(
+        p == pytest.approx(expected[graph], abs=1e-4) for graph, p in probabilities("run/predictions.csv").items()
+    )

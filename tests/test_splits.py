@@ -13,8 +13,13 @@ from graphtrain.errors import InputError
 
 def splits_of(labels, columns=None, empty=(), **changes):
     """The ids of each fold's parts. The graphs `empty` have no nodes."""
-    rows = [{"edge_index": [], "num_nodes": int(i not in empty), "y": y} | {k: v[i] for k, v in (columns or {}).items()} for i, y in enumerate(labels)]
-    config, data = opened(write_files(".", {"g.jsonl": "\n".join(map(json.dumps, rows))}) / "g.jsonl", task="multiclass", **changes)
+    rows = [
+        {"edge_index": [], "num_nodes": int(i not in empty), "y": y} | {k: v[i] for k, v in (columns or {}).items()}
+        for i, y in enumerate(labels)
+    ]
+    config, data = opened(
+        write_files(".", {"g.jsonl": "\n".join(map(json.dumps, rows))}) / "g.jsonl", task="multiclass", **changes
+    )
     return [{part: list(map(int, ids)) for part, ids in split.ids(data).items()} for split in split_data(data, config)]
 
 
@@ -25,7 +30,11 @@ def test_holdout_is_stratified_and_depends_on_its_own_seed_only():
     assert splits_of(labels, seed=5) == [split] != splits_of(labels, split__seed=5)
 
 
-@given(sizes=st.lists(st.integers(1, 12), min_size=2, max_size=6).filter(lambda s: sum(s) >= 6), seed=seeds, method=st.sampled_from(["holdout", "kfold"]))
+@given(
+    sizes=st.lists(st.integers(1, 12), min_size=2, max_size=6).filter(lambda s: sum(s) >= 6),
+    seed=seeds,
+    method=st.sampled_from(["holdout", "kfold"]),
+)
 def test_any_class_sizes_give_a_partition(sizes, seed, method):
     labels = np.repeat(range(len(sizes)), sizes).tolist()
     folds = splits_of(labels, split={"method": method, "seed": seed, "num_folds": 3})
@@ -44,7 +53,9 @@ def test_a_tiny_class_gets_a_warning_and_stays_in_training(caplog):
 @given(seed=seeds, count=st.integers(6, 25), method=st.sampled_from(["group", "kfold"]))
 def test_no_group_straddles_parts(seed, count, method):
     groups = np.random.default_rng(seed).permutation(np.arange(60) % count).tolist()
-    for fold in splits_of([0, 1] * 30, {"subject": groups}, split={"method": method, "column": "subject", "num_folds": 3}):
+    for fold in splits_of(
+        [0, 1] * 30, {"subject": groups}, split={"method": method, "column": "subject", "num_folds": 3}
+    ):
         members = [{groups[i] for i in ids} for ids in fold.values()]
         assert all(members)
         assert sum(map(len, members)) == count
@@ -52,7 +63,9 @@ def test_no_group_straddles_parts(seed, count, method):
 
 def test_a_column_names_the_parts():
     keys = {"split": {"method": "column", "column": "Part"}}
-    assert splits_of([0, 1] * 2, {"part": ["Train", "valid", "TEST", "train"]}, **keys) == [{"train": [0, 3], "val": [1], "test": [2]}]
+    assert splits_of([0, 1] * 2, {"part": ["Train", "valid", "TEST", "train"]}, **keys) == [
+        {"train": [0, 3], "val": [1], "test": [2]}
+    ]
     with pytest.raises(InputError, match=r"'spare' in .*row 2"):
         splits_of([0, 1] * 2, {"part": ["train", "spare", "test", "val"]}, **keys)
 
@@ -67,7 +80,9 @@ def test_a_column_names_the_parts():
 )
 def test_files_count_positions_before_any_graph_is_dropped(files):
     write_files(".", files)
-    assert splits_of([0, 1] * 3, empty=[1], split={"method": "file", "path": "s"}) == [{"train": [0, 5], "val": [2, 3], "test": [4]}]
+    assert splits_of([0, 1] * 3, empty=[1], split={"method": "file", "path": "s"}) == [
+        {"train": [0, 5], "val": [2, 3], "test": [4]}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -88,18 +103,29 @@ def test_bad_split_files(content, message):
 
 def test_a_separate_test_file_is_the_whole_test_set(command):
     graphs = rings_and_stars(30)
-    write_jsonl("a.jsonl", graphs[:20], id=range(20)), write_jsonl("b.jsonl", graphs[20:], id=range(10))
+    (write_jsonl("a.jsonl", graphs[:20], id=range(20)), write_jsonl("b.jsonl", graphs[20:], id=range(10)))
     command("train", "dataset.path=a.jsonl", "dataset.test_path=b.jsonl", "epochs=1", "out=run")
     split = read_json("run/split.json")
     assert (split["test"], len(split["train"]), len(split["val"])) == ([f"test/{i}" for i in range(10)], 18, 2)
 
 
 def test_a_study_averages_repeats_then_folds_and_a_fold_alone_is_the_same(command):
-    shared = ["train", f"dataset.path={write_jsonl('g.jsonl', rings_and_stars())}", "epochs=2", "split=kfold", "split.num_folds=3", "device=cpu"]
+    shared = [
+        "train",
+        f"dataset.path={write_jsonl('g.jsonl', rings_and_stars())}",
+        "epochs=2",
+        "split=kfold",
+        "split.num_folds=3",
+        "device=cpu",
+    ]
     command(*shared, "repeats=2", "out=study")
-    losses = np.array([[read_json(f"study/fold_{k}_repeat_{r}/metrics.json")["test"]["loss"] for r in range(2)] for k in range(3)])
+    losses = np.array(
+        [[read_json(f"study/fold_{k}_repeat_{r}/metrics.json")["test"]["loss"] for r in range(2)] for k in range(3)]
+    )
     metrics = read_json("study/metrics.json")
-    assert (metrics["test"]["loss"], metrics["test_std"]["loss"]) == pytest.approx((losses.mean(), losses.mean(1).std(ddof=1)))
+    assert (metrics["test"]["loss"], metrics["test_std"]["loss"]) == pytest.approx(
+        (losses.mean(), losses.mean(1).std(ddof=1))
+    )
     assert read_json("study/fold_1_repeat_0/split.json") == read_json("study/fold_1_repeat_1/split.json")
     assert command("evaluate", "study", "--json").json == metrics
     command(*shared, "split.fold=1", "seed=1", "out=alone")
@@ -124,7 +150,19 @@ def test_a_failed_fold_fails_the_study(command, monkeypatch):
         return 1 / 0 if job.config.split.fold == 1 else finish(job, folder)
 
     monkeypatch.setattr(run, "finish", fail_one)
-    outcome = command("train", f"dataset.path={write_jsonl('g.jsonl', rings_and_stars())}", "epochs=1", "split=kfold", "split.num_folds=3", "out=study", status=1)
+    outcome = command(
+        "train",
+        f"dataset.path={write_jsonl('g.jsonl', rings_and_stars())}",
+        "epochs=1",
+        "split=kfold",
+        "split.num_folds=3",
+        "out=study",
+        status=1,
+    )
     assert "fold_1: ZeroDivisionError" in outcome.err
-    assert [read_json(f"study/{name}/status.json")["state"] for name in (".", "fold_1", "fold_2")] == ["failed", "failed", "finished"]
+    assert [read_json(f"study/{name}/status.json")["state"] for name in (".", "fold_1", "fold_2")] == [
+        "failed",
+        "failed",
+        "finished",
+    ]
     assert not Path("study/metrics.json").exists()

@@ -23,7 +23,9 @@ def test_the_corrected_t_test_is_scipys_with_a_wider_variance():
     plain = stats.ttest_1samp(differences, 0)
     assert corrected_t_test(differences, 0) == pytest.approx(plain.pvalue)
     # Nadeau and Bengio's variance is the plain one times 1 + k * test / train.
-    assert corrected_t_test(differences, 1 / 9) == pytest.approx(2 * stats.t.sf(plain.statistic / np.sqrt(1 + 10 / 9), 9))
+    assert corrected_t_test(differences, 1 / 9) == pytest.approx(
+        2 * stats.t.sf(plain.statistic / np.sqrt(1 + 10 / 9), 9)
+    )
     assert (corrected_t_test(np.zeros(10), 0.1), corrected_t_test(np.full(3, 0.1), 0.5)) == (1, 0.25)
 
 
@@ -38,13 +40,17 @@ def test_a_weighted_score_is_the_score_of_the_resample(seed, task, metric, count
     logits = random.normal(size=(count, task.width)).round()
     targets = random.integers(-1, 2, size=(count, 2)) if task.multilabel else random.integers(task.width, size=count)
     drawn = random.integers(count, size=count)
-    (found,) = weighted_score(task, metric, predicted(task, logits, targets), np.bincount(drawn, minlength=count)[None] * 1.0)
+    (found,) = weighted_score(
+        task, metric, predicted(task, logits, targets), np.bincount(drawn, minlength=count)[None] * 1.0
+    )
     expected = task.score(logits[drawn], targets[drawn])[metric]
     assert np.isnan(found) if expected is None else found == pytest.approx(expected, abs=1e-6)
 
 
 def noisy_model(random, targets, skill, metric, difficulty=0):
-    logits = np.stack([np.zeros(len(targets)), (2 * targets - 1) * (skill + difficulty) + random.normal(size=len(targets))], axis=1)
+    logits = np.stack(
+        [np.zeros(len(targets)), (2 * targets - 1) * (skill + difficulty) + random.normal(size=len(targets))], axis=1
+    )
     return Sample(BINARY, metric, [[predicted(BINARY, logits, targets)]], 0.1)
 
 
@@ -54,12 +60,18 @@ def test_intervals_match_scipys():
     probabilities, _, targets = sample.folds[0][0]
 
     def area(scores, labels):
-        return stats.mannwhitneyu(scores[labels == 1], scores[labels == 0]).statistic / (labels.sum() * (1 - labels).sum())
+        return stats.mannwhitneyu(scores[labels == 1], scores[labels == 0]).statistic / (
+            labels.sum() * (1 - labels).sum()
+        )
 
-    expected = stats.bootstrap((probabilities[:, 1], targets), area, paired=True, method="percentile", n_resamples=1000, random_state=1)
+    expected = stats.bootstrap(
+        (probabilities[:, 1], targets), area, paired=True, method="percentile", n_resamples=1000, random_state=1
+    )
     assert sample.interval() == pytest.approx(tuple(expected.confidence_interval), abs=0.01)
     # Wilson's interval for n right of n starts at n / (n + 1.96 ** 2).
-    assert noisy_model(random, np.arange(20) % 2, 99, "accuracy").interval() == pytest.approx((20 / 23.8415, 1), abs=1e-4)
+    assert noisy_model(random, np.arange(20) % 2, 99, "accuracy").interval() == pytest.approx(
+        (20 / 23.8415, 1), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "auroc"])
@@ -70,7 +82,9 @@ def test_the_bootstrap_keeps_its_level_and_has_power(metric):
         found = 0
         for _ in range(pairs):
             difficulty = random.normal(size=150)
-            first, second = (noisy_model(random, targets, s, metric, difficulty).resampled(0, 300) for s in (0.7, skill))
+            first, second = (
+                noisy_model(random, targets, s, metric, difficulty).resampled(0, 300) for s in (0.7, skill)
+            )
             found += bootstrap_test(first - second) < 0.05
         return found / pairs
 

@@ -25,14 +25,21 @@ CLEAN = {
     "edges": "graph_id,source,target,weight\n007,a,b,0.5\n007,c,b,2\nNA,1,01,1.25\n",
 }
 EXPECTED = [
-    {"id": "007", "target": 0, "nodes": [(1.5, "Na"), (None, "NA"), (2.25, "C")], "edges": [(0, 1, 0.5), (1, 0, 0.5), (1, 2, 2.0), (2, 1, 2.0)]},
+    {
+        "id": "007",
+        "target": 0,
+        "nodes": [(1.5, "Na"), (None, "NA"), (2.25, "C")],
+        "edges": [(0, 1, 0.5), (1, 0, 0.5), (1, 2, 2.0), (2, 1, 2.0)],
+    },
     {"id": "NA", "target": 1, "nodes": [(-4.5, None), (3.0, "C")], "edges": [(0, 1, 1.25), (1, 0, 1.25)]},
     {"id": "7", "target": 0, "nodes": [(0.5, "C")], "edges": []},
 ]
 
 
 def tables(folder="tables", save=lambda t: t, ending=".csv", **changes):
-    return write_files(folder, {name + ending: save(content) for name, content in (CLEAN | changes).items() if content is not None})
+    return write_files(
+        folder, {name + ending: save(content) for name, content in (CLEAN | changes).items() if content is not None}
+    )
 
 
 def with_header(change):
@@ -70,7 +77,10 @@ def test_every_way_of_saving_gives_the_same_graphs(way):
 
 
 def frames():
-    return {name: pl.read_csv(io.StringIO(content), schema_overrides={"graph_id": pl.String}) for name, content in CLEAN.items()}
+    return {
+        name: pl.read_csv(io.StringIO(content), schema_overrides={"graph_id": pl.String})
+        for name, content in CLEAN.items()
+    }
 
 
 def test_parquet_excel_zip_and_gzip():
@@ -80,7 +90,12 @@ def test_parquet_excel_zip_and_gzip():
             frame.write_parquet(f"parquet/{name}.parquet")
             frame.write_excel(book, name.title(), position="B3")
     shutil.make_archive("tables", "zip", base_dir=tables())
-    for path in ("parquet", "book.xlsx", "tables.zip", tables("packed", lambda t: gzip.compress(t.encode()), ".csv.gz")):
+    for path in (
+        "parquet",
+        "book.xlsx",
+        "tables.zip",
+        tables("packed", lambda t: gzip.compress(t.encode()), ".csv.gz"),
+    ):
         assert contents(dataset_of(path)) == EXPECTED
 
 
@@ -96,9 +111,17 @@ def test_row_order_and_piece_size_change_nothing(seed, monkeypatch):
 
 
 def test_dgls_layout_is_directed_and_has_vectors():
-    meta = "dataset_name: d\nedge_data:\n- file_name: e.csv\nnode_data:\n- file_name: n.csv\ngraph_data:\n  file_name: g.csv\n"
+    meta = (
+        "dataset_name: d\nedge_data:\n- file_name: e.csv\nnode_data:\n- file_name: n.csv\ngraph_data:\n  file_name: "
+        "g.csv\n"
+    )
     nodes = 'graph_id,node_id,train_mask,feat\n0,0,True,"0.5, 1"\n0,1,False,"2, -3e-1"\n1,0,True,"4,5"\n'
-    files = {"meta.yaml": meta, "e.csv": "graph_id,src_id,dst_id\n0,1,0\n", "n.csv": nodes, "g.csv": "graph_id,label\n0,0\n1,1\n"}
+    files = {
+        "meta.yaml": meta,
+        "e.csv": "graph_id,src_id,dst_id\n0,1,0\n",
+        "n.csv": nodes,
+        "g.csv": "graph_id,label\n0,0\n1,1\n",
+    }
     first, second = contents(dataset_of(write_files("dgl", files)))
     assert (first["edges"], first["nodes"][1], second["nodes"]) == ([(1, 0)], pytest.approx((2, -0.3)), [(4, 5)])
     assert contents(dataset_of("dgl", dataset__directed=False))[0]["edges"] == [(0, 1), (1, 0)]
@@ -110,7 +133,11 @@ def test_without_a_nodes_table_the_edges_name_the_nodes():
 
 
 def test_columns_can_be_named_ignored_and_made_categories():
-    path = tables(edges="case,p,q,strength\n007,a,b,3\n", nodes=CLEAN["nodes"].replace("graph_id", "case"), graphs=CLEAN["graphs"].replace("graph_id", "case"))
+    path = tables(
+        edges="case,p,q,strength\n007,a,b,3\n",
+        nodes=CLEAN["nodes"].replace("graph_id", "case"),
+        graphs=CLEAN["graphs"].replace("graph_id", "case"),
+    )
     with pytest.raises(InputError, match=r"dataset\.columns\.graph=NAME"):
         dataset_of(path)
     roles = {"graph": "case", "source": "p", "target": "q", "weight": "strength"}
@@ -120,7 +147,10 @@ def test_columns_can_be_named_ignored_and_made_categories():
 
 def test_scaling_imputing_and_what_is_never_a_feature(caplog):
     caplog.set_level("INFO", "graphtrain")
-    nodes = "".join(f"{line},{extra}\n" for line, extra in zip(CLEAN["nodes"].splitlines(), ["note,split,paper_id", *[",train,4"] * 6], strict=True))
+    nodes = "".join(
+        f"{line},{extra}\n"
+        for line, extra in zip(CLEAN["nodes"].splitlines(), ["note,split,paper_id", *[",train,4"] * 6], strict=True)
+    )
     run = run_of(tables(nodes=nodes))
     mass = run.graphs.resident.x.values[:, 0]
     assert run.blueprint.features.node.names == ["mass", "kind"]
@@ -143,7 +173,10 @@ def test_scaling_imputing_and_what_is_never_a_feature(caplog):
         ({"nodes": CLEAN["nodes"] + "7,y,heavy,C\n"}, ["mass", "'heavy'", "nodes.csv, row 8", "dataset.categorical"]),
         ({"nodes": CLEAN["nodes"] + "7,y,inf,C\n"}, ["mass is NaN or infinite", "nodes.csv, row 8"]),
         ({"nodes": 'graph_id,node_id,mass\n7,x,"1,234"\n'}, ["'1,234'", "two ways", "dataset.decimal"]),
-        ({"nodes": 'graph_id,node_id,feat\n7,x,"1, 2"\n7,y,"1, 2, 3"\n', "edges": "graph_id,src,dst\n"}, ["3 values where others have 2", "row 3"]),
+        (
+            {"nodes": 'graph_id,node_id,feat\n7,x,"1, 2"\n7,y,"1, 2, 3"\n', "edges": "graph_id,src,dst\n"},
+            ["3 values where others have 2", "row 3"],
+        ),
         ({"nodes": "graph_id,node_id,Mass,mass\n"}, ["more than one column called mass"]),
         ({"graphs": CLEAN["graphs"] + "7,sûr,1\n"}, ["'7' is a duplicate", "graphs.csv, rows 4, 5"]),
         ({"graphs": CLEAN["graphs"].replace("7,sûr,52", "7,,52")}, ["graph 7", "graphs.csv, row 4", "no label"]),
@@ -164,8 +197,22 @@ def test_the_decimal_key_settles_an_ambiguous_number(decimal, value):
 
 
 def test_formulas_are_escaped_and_numbers_are_not():
-    write_csv(Path("out.csv"), [pl.DataFrame({"id": ["=1+1", "@x", "-x", "+1+1", "-1", "+", "-", "-1.5e3", "a=b", "'=q"]})])
-    assert Path("out.csv").read_text().split() == ["id", "'=1+1", "'@x", "'-x", "'+1+1", "-1", "+", "-", "-1.5e3", "a=b", "''=q"]
+    write_csv(
+        Path("out.csv"), [pl.DataFrame({"id": ["=1+1", "@x", "-x", "+1+1", "-1", "+", "-", "-1.5e3", "a=b", "'=q"]})]
+    )
+    assert Path("out.csv").read_text().split() == [
+        "id",
+        "'=1+1",
+        "'@x",
+        "'-x",
+        "'+1+1",
+        "-1",
+        "+",
+        "-",
+        "-1.5e3",
+        "a=b",
+        "''=q",
+    ]
 
 
 @given(st.lists(st.text("=+-@'\",;a1é", min_size=1), min_size=1, max_size=6))

@@ -21,7 +21,7 @@ def task_of(classes):
 @given(seed=seeds, classes=st.integers(2, 5), count=st.integers(2, 40), scale=st.sampled_from([0.1, 5]))
 def test_scores_equal_scikit_learns(seed, classes, count, scale):
     random, task = np.random.default_rng(seed), task_of(classes)
-    logits, targets = (random.normal(size=(count, classes)) * scale).round(1), random.integers(classes, size=count)
+    logits, targets = ((random.normal(size=(count, classes)) * scale).round(1), random.integers(classes, size=count))
     p = task.probabilities(logits)
     ranked = [c for c in ([1] if classes == 2 else range(classes)) if 0 < (targets == c).sum() < count]
     expected = {
@@ -30,7 +30,9 @@ def test_scores_equal_scikit_learns(seed, classes, count, scale):
         "balanced_accuracy": sk.balanced_accuracy_score(targets, p.argmax(1)),
         "f1_macro": sk.f1_score(targets, p.argmax(1), average="macro"),
         "auroc": np.mean([sk.roc_auc_score(targets == c, p[:, c]) for c in ranked]) if ranked else None,
-        "average_precision": np.mean([sk.average_precision_score(targets == c, p[:, c]) for c in ranked]) if ranked else None,
+        "average_precision": np.mean([sk.average_precision_score(targets == c, p[:, c]) for c in ranked])
+        if ranked
+        else None,
     }
     assert task.score(logits, targets) == pytest.approx(expected, abs=1e-6)
 
@@ -55,7 +57,9 @@ def test_class_weights_are_scikit_learns():
     from sklearn.utils import compute_sample_weight
 
     targets = np.array([0] * 7 + [1] * 2 + [2])
-    assert task_of(3).balanced(targets).target_weights(targets) == pytest.approx(compute_sample_weight("balanced", targets))
+    assert task_of(3).balanced(targets).target_weights(targets) == pytest.approx(
+        compute_sample_weight("balanced", targets)
+    )
 
 
 @given(seed=seeds, goal=st.sampled_from(["f1", "balanced_accuracy"]))
@@ -63,7 +67,7 @@ def test_no_threshold_beats_the_chosen_one(seed, goal):
     targets = np.arange(30) % 5 == 0
     logits = np.random.default_rng(seed).normal(size=(30, 2)) + np.outer(targets, [0, 1])
     task = task_of(2).with_thresholds(logits, targets.astype(int), goal)
-    p, score = task.probabilities(logits), {"f1": sk.f1_score, "balanced_accuracy": sk.balanced_accuracy_score}[goal]
+    p, score = (task.probabilities(logits), {"f1": sk.f1_score, "balanced_accuracy": sk.balanced_accuracy_score}[goal])
     assert score(targets, task.decide(p)) == pytest.approx(max(score(targets, p[:, 1] >= cut) for cut in p[:, 1]))
 
 
@@ -84,7 +88,11 @@ def test_classes_are_as_the_user_wrote_them(labels, positive, classes, index):
 
 @pytest.mark.parametrize(
     ("labels", "kind", "message"),
-    [(["a", "a"], "auto", "single class"), (["0.5", "1.25", "3"], "auto", "real-valued"), (["a", "b", "c"], "binary", "takes two")],
+    [
+        (["a", "a"], "auto", "single class"),
+        (["0.5", "1.25", "3"], "auto", "real-valued"),
+        (["a", "b", "c"], "binary", "takes two"),
+    ],
 )
 def test_labels_that_cannot_be_classified(labels, kind, message):
     with pytest.raises(InputError, match=message):

@@ -28,7 +28,13 @@ def digits(command, tmp_path_factory):
 
 @pytest.fixture
 def small():
-    return ["train", f"dataset.path={write_jsonl('g.jsonl', rings_and_stars())}", "epochs=3", "batch_size=8", "device=cpu"]
+    return [
+        "train",
+        f"dataset.path={write_jsonl('g.jsonl', rings_and_stars())}",
+        "epochs=3",
+        "batch_size=8",
+        "device=cpu",
+    ]
 
 
 def snapshot(folder):
@@ -43,7 +49,15 @@ def test_the_default_command_learns_digits_and_leaves_a_whole_folder(digits):
     assert metrics["best_epoch"] == np.argmin([float(row["val_loss"]) for row in history])
     assert metrics["val"]["loss"] == float(history[metrics["best_epoch"]]["val_loss"])
     assert len(history) == min(100, metrics["best_epoch"] + 31)
-    assert {"epoch", "train_loss", "val_accuracy", "train_seconds", "epoch_seconds", "peak_memory_mb", "peak_gpu_memory_mb"} <= set(history[0])
+    assert {
+        "epoch",
+        "train_loss",
+        "val_accuracy",
+        "train_seconds",
+        "epoch_seconds",
+        "peak_memory_mb",
+        "peak_gpu_memory_mb",
+    } <= set(history[0])
     assert {"command", "versions", "git", "hardware", "threads", "data_hash"} <= set(read_json(run / "provenance.json"))
     assert read_json(run / "status.json")["state"] == "finished"
     assert "on the CPU" in outcome.err
@@ -83,7 +97,9 @@ def test_losses_agree_step_by_step_with_a_plain_pyg_loop(engine, monkeypatch):
     for graph in graphs:
         graph.x = (graph.x - nodes.mean(0)) / nodes.std(0, correction=0)
     first, second, head = layers = torch.nn.ModuleList([GCNConv(2, 64), GCNConv(64, 64), torch.nn.Linear(64, 2)])
-    torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(run.engine.network.parameters()).detach(), layers.parameters())
+    torch.nn.utils.vector_to_parameters(
+        torch.nn.utils.parameters_to_vector(run.engine.network.parameters()).detach(), layers.parameters()
+    )
     optimizer, expected = torch.optim.Adam(layers.parameters(), 0.01), []
     for epoch in range(4):
         for batch in DataLoader([graphs[i] for i in epoch_order(np.arange(50), 0, epoch)], 8):
@@ -128,13 +144,22 @@ def test_workers_and_sweeps_leave_every_bit_alone(command, small):
     shared = [*small, "engine=reference", "model.dropout=0.3"]
     command(*shared, "out=alone")
     command(*shared, "-m", "num_workers=2,0", "out=sweep")
-    assert read_rows("alone/predictions.csv") == read_rows("sweep/0/predictions.csv") == read_rows("sweep/1/predictions.csv")
+    assert (
+        read_rows("alone/predictions.csv")
+        == read_rows("sweep/0/predictions.csv")
+        == read_rows("sweep/1/predictions.csv")
+    )
 
 
 def test_a_sweep_ranks_on_validation_and_records_failures(command, small):
     outcome = command(*small, "-m", "lr=0.0001,1e30,0.02,-1", "out=sweep", status=1)
     rows = read_rows("sweep/summary.csv")
-    assert [(row["rank"], row["lr"], row["state"]) for row in rows] == [("1", "0.02", "finished"), ("2", "0.0001", "finished"), ("", "1e+30", "failed"), ("", "-1", "failed")]
+    assert [(row["rank"], row["lr"], row["state"]) for row in rows] == [
+        ("1", "0.02", "finished"),
+        ("2", "0.0001", "finished"),
+        ("", "1e+30", "failed"),
+        ("", "-1", "failed"),
+    ]
     assert float(rows[0]["test_accuracy"]) == read_json("sweep/2/metrics.json")["test"]["accuracy"]
     assert all(float(rows[0][name]) > 0 for name in ("seconds_per_epoch", "graphs_per_second", "peak_memory_mb"))
     assert "NaN" in rows[2]["cause"]
@@ -147,7 +172,9 @@ def test_peak_memory_is_each_jobs_own():
     held = np.ones(300 * 2**20, dtype=np.uint8)
     peak = first.read()["peak_memory_mb"]
     del held
-    assert first.read()["peak_memory_mb"] >= peak > memory.PeakMemory(torch.device("cpu")).read()["peak_memory_mb"] + 250
+    assert (
+        first.read()["peak_memory_mb"] >= peak > memory.PeakMemory(torch.device("cpu")).read()["peak_memory_mb"] + 250
+    )
 
 
 @pytest.mark.parametrize("engine", ["reference", "fast"])
@@ -173,7 +200,9 @@ def test_reproduce_matches_then_names_what_differs(command, small):
     assert snapshot("run") == before
 
     record = Path("run/provenance.json")
-    record.write_text(re.sub(r'"graphtrain": "\w{64}"', '"graphtrain": "old"', record.read_text().replace(torch.__version__, "1.0")))
+    record.write_text(
+        re.sub(r'"graphtrain": "\w{64}"', '"graphtrain": "old"', record.read_text().replace(torch.__version__, "1.0"))
+    )
     Path("run/config.yaml").write_text(yaml.safe_dump(yaml.safe_load(before[Path("run/config.yaml")]) | {"seed": 1}))
     said = command("reproduce", "run", status=1).out
     assert all(words in said for words in ("Probabilities differ", "code: graphtrain has changed", "torch was 1.0"))
@@ -184,21 +213,30 @@ def test_reproduce_matches_then_names_what_differs(command, small):
 
 def test_the_monitor_picks_the_epoch_and_an_undefined_one_is_refused(command, small):
     command(*small, "epochs=8", "monitor=accuracy", "lr=0.001", "out=run")
-    assert read_json("run/metrics.json")["best_epoch"] == np.argmax([float(row["val_accuracy"]) for row in read_rows("run/history.csv")])
+    assert read_json("run/metrics.json")["best_epoch"] == np.argmax(
+        [float(row["val_accuracy"]) for row in read_rows("run/history.csv")]
+    )
     assert "undefined" in command(*small, "monitor=auroc", "split.val=0.01", status=2).err
 
 
 def test_schedules_follow_torchs():
-    spec, weight = run_of(rings_and_stars(4), epochs=40).config.training(), torch.nn.Parameter(torch.zeros(1))
+    spec, weight = (run_of(rings_and_stars(4), epochs=40).config.training(), torch.nn.Parameter(torch.zeros(1)))
     badness = [3, 2, *[2.5] * 13, 1, *[1] * 24]
     for name in ("cosine", "plateau"):
         optimizer = torch.optim.SGD([weight], spec.lr)
         optimizer.step()
-        cosine, plateau = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40), torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5)
+        cosine, plateau = (
+            torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40),
+            torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5),
+        )
         for epoch, value in enumerate(badness):
-            assert learning_rates(spec.but(schedule=name), 1, badness[:epoch]) == pytest.approx(optimizer.param_groups[0]["lr"])
+            assert learning_rates(spec.but(schedule=name), 1, badness[:epoch]) == pytest.approx(
+                optimizer.param_groups[0]["lr"]
+            )
             cosine.step() if name == "cosine" else plateau.step(value)
-    warming = np.concatenate([learning_rates(spec.but(schedule="cosine", warmup_epochs=2), 2, badness[:epoch]) for epoch in range(3)])
+    warming = np.concatenate(
+        [learning_rates(spec.but(schedule="cosine", warmup_epochs=2), 2, badness[:epoch]) for epoch in range(3)]
+    )
     assert warming[:5] == pytest.approx([0.0025, 0.005, 0.0075, 0.01, 0.01])
     assert warming[5] < 0.01
 
@@ -207,7 +245,10 @@ def test_schedules_follow_torchs():
 def test_mixed_precision_is_near_full_precision(command, small, precision):
     command(*small, "engine=reference", "grad_clip=1", "out=full")
     command(*small, f"precision={precision}", "grad_clip=1", "out=mixed")
-    gaps = [np.abs(p - probabilities("full/predictions.csv")[graph]).max() for graph, p in probabilities("mixed/predictions.csv").items()]
+    gaps = [
+        np.abs(p - probabilities("full/predictions.csv")[graph]).max()
+        for graph, p in probabilities("mixed/predictions.csv").items()
+    ]
     assert 0 < max(gaps) < 0.1
 
 
@@ -221,11 +262,20 @@ def test_accumulation_equals_one_large_batch_with_an_uneven_last_window(engine):
 
 
 def test_an_automatic_batch_size_is_recorded_and_leaves_enough_steps(command, monkeypatch):
-    shared = ["train", f"dataset.path={write_jsonl('g.jsonl', rings_and_stars(500))}", "epochs=1", "batch_size=auto", "device=cpu"]
+    shared = [
+        "train",
+        f"dataset.path={write_jsonl('g.jsonl', rings_and_stars(500))}",
+        "epochs=1",
+        "batch_size=auto",
+        "device=cpu",
+    ]
     command(*shared, "out=steps")
     monkeypatch.setattr(memory, "CPU_BATCH_NODES", 40)
     command(*shared, "out=nodes")
-    assert [yaml.safe_load(Path(name, "config.yaml").read_text())["batch_size"] for name in ("steps", "nodes")] == [16, 4]
+    assert [yaml.safe_load(Path(name, "config.yaml").read_text())["batch_size"] for name in ("steps", "nodes")] == [
+        16,
+        4,
+    ]
 
 
 def with_memory_for(nodes):
@@ -260,4 +310,6 @@ def test_tensorboard_gets_each_epoch(command, small):
 
     command(*small, "logger=tensorboard", "out=run")
     logged = EventAccumulator("run/tensorboard").Reload().Scalars("val_loss")
-    assert [event.value for event in logged] == pytest.approx([float(row["val_loss"]) for row in read_rows("run/history.csv")])
+    assert [event.value for event in logged] == pytest.approx(
+        [float(row["val_loss"]) for row in read_rows("run/history.csv")]
+    )

@@ -28,7 +28,9 @@ TOY = {
 
 
 def toy(folder="toy", save=lambda text: text, **changes):
-    return write_files(folder, {f"toy_{part}.txt": save(text) for part, text in (TOY | changes).items() if text is not None})
+    return write_files(
+        folder, {f"toy_{part}.txt": save(text) for part, text in (TOY | changes).items() if text is not None}
+    )
 
 
 def test_nothing_is_lost():
@@ -39,14 +41,35 @@ def test_nothing_is_lost():
     assert last == {"id": "2", "target": 1, "nodes": [(6.5, "3", "0"), (7.5, "9", "1")], "edges": []}
 
 
-@pytest.mark.parametrize("save", [lambda t: t.replace("\n", "\r\n"), lambda t: "\ufeff" + t, str.rstrip, lambda t: t + "\n\n", lambda t: t.encode("utf-16")])
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda t: t.replace("\n", "\r\n"),
+        lambda t: "\ufeff" + t,
+        str.rstrip,
+        lambda t: t + "\n\n",
+        lambda t: t.encode("utf-16"),
+    ],
+)
 def test_the_way_of_saving_changes_nothing(save):
     assert dataset_of(toy("saved", save)).digest == dataset_of(toy()).digest
 
 
 def test_nodes_need_not_be_grouped_by_graph():
-    data = dataset_of(toy(graph_indicator="2\n1\n2\n1\n", A="1, 3\n4, 2\n", graph_labels="0\n1\n", node_labels="a\nb\nc\nd\n", node_attributes=None, edge_labels=None))
-    assert [(g["nodes"], g["edges"]) for g in contents(data)] == [([("b",), ("d",)], [(1, 0)]), ([("a",), ("c",)], [(0, 1)])]
+    data = dataset_of(
+        toy(
+            graph_indicator="2\n1\n2\n1\n",
+            A="1, 3\n4, 2\n",
+            graph_labels="0\n1\n",
+            node_labels="a\nb\nc\nd\n",
+            node_attributes=None,
+            edge_labels=None,
+        )
+    )
+    assert [(g["nodes"], g["edges"]) for g in contents(data)] == [
+        ([("b",), ("d",)], [(1, 0)]),
+        ([("a",), ("c",)], [(0, 1)]),
+    ]
 
 
 def test_a_gap_in_the_indicator_is_dropped_and_counted(command):
@@ -67,8 +90,14 @@ def test_a_gap_in_the_indicator_is_dropped_and_counted(command):
         ({"A": TOY["A"][:-2]}, ["toy_A.txt, row 7", "truncated"]),
         ({"A": TOY["A"][:-5]}, ["toy_edge_labels.txt has 7 rows", "truncated"]),
         ({"A": None}, ["toy_A.txt is missing"]),
-        ({"node_attributes": TOY["node_attributes"].replace("3.5", "3.5, 1")}, ["toy_node_attributes.txt, row 4", "2 values"]),
-        ({"node_attributes": TOY["node_attributes"].replace("3.5", "nan")}, ["graph 1", "toy_node_attributes.txt, row 4", "NaN"]),
+        (
+            {"node_attributes": TOY["node_attributes"].replace("3.5", "3.5, 1")},
+            ["toy_node_attributes.txt, row 4", "2 values"],
+        ),
+        (
+            {"node_attributes": TOY["node_attributes"].replace("3.5", "nan")},
+            ["graph 1", "toy_node_attributes.txt, row 4", "NaN"],
+        ),
         ({"node_attributes": TOY["node_attributes"].replace("7.5", "1e99")}, ["graph 2", "infinite"]),
         ({"graph_labels": "0\n1\n"}, ["toy_graph_labels.txt has 2 rows", "3 graphs"]),
         ({"graph_labels": "0\n1\n1\n0\n"}, ["toy_graph_labels.txt has 4 rows", "3 graphs"]),
@@ -86,7 +115,10 @@ def test_edges_merge_only_when_everything_matches(seed):
     graphs = awkward_graphs(seed, weighted=False)
     for graph in graphs:
         graph.edge_attr = (graph.edge_attr[:, :1] > 0).float()
-    listed = [list(zip(*g.edge_index.tolist(), g.edge_attr[:, 0].tolist(), map(str, g.edge_type.tolist()), strict=True)) for g in graphs]
+    listed = [
+        list(zip(*g.edge_index.tolist(), g.edge_attr[:, 0].tolist(), map(str, g.edge_type.tolist()), strict=True))
+        for g in graphs
+    ]
     data = dataset_of(graphs)
     assert [g["edges"] for g in contents(data)] == [sorted(set(edges), key=repr) for edges in listed]
     assert data.store.content.merged_edges == sum(len(edges) - len(set(edges)) for edges in listed)

@@ -6,6 +6,7 @@ defaults:
 
 model:
   layers: 5
+  head_layers: 2
 optimizer: adamw
 lr: 0.003
 weight_decay: 0.01

@@ -29,7 +29,15 @@ from graphtrain.schema import ModelSpec
 # Of the largest value. float32 is near 1e-6, and a GPU's TF32 near 1e-3.
 TOLERANCE = 1e-3
 LEAK_MB = 16
-EXTRAS = {"chem": "rdkit", "tune": "optuna", "joblib": "hydra_plugins.hydra_joblib_launcher", "submitit": "submitit", "tensorboard": "tensorboard", "mlflow": "mlflow", "wandb": "wandb"}
+EXTRAS = {
+    "chem": "rdkit",
+    "tune": "optuna",
+    "joblib": "hydra_plugins.hydra_joblib_launcher",
+    "submitit": "submitit",
+    "tensorboard": "tensorboard",
+    "mlflow": "mlflow",
+    "wandb": "wandb",
+}
 _WIDTH, _EDGE_WIDTH, _RELATIONS, _CLASSES = 8, 3, 3, 3
 
 
@@ -97,19 +105,27 @@ def _gpu_check() -> Check:
     if torch.version.cuda is None:
         cause = f"torch {torch.__version__} is a CPU build. Install a CUDA build: see pytorch.org/get-started"
     else:
-        cause = f"torch cannot use it. Check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}"
+        cause = (
+            f"torch cannot use it. Check CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}"
+        )
     return Check("GPU", "cuda", False, f"this machine has a GPU, but {cause}")
 
 
 def _networks() -> Iterator[tuple[str, Callable[[], nn.Module]]]:
     for name, layer in LAYERS.items():
         widths = Widths(_WIDTH, _EDGE_WIDTH if "edge_attr" in layer.inputs else 0, _RELATIONS)
-        yield f"layer {name}", partial(build_network, ModelSpec(layer=name, hidden=16), "mean", widths, _CLASSES)
+        yield (f"layer {name}", partial(build_network, ModelSpec(layer=name, hidden=16), "mean", widths, _CLASSES))
     for norm in ("batch", "layer", "graph"):
-        yield f"norm {norm}", partial(build_network, ModelSpec(hidden=16, norm=norm), "mean", Widths(_WIDTH), _CLASSES)
+        yield (
+            f"norm {norm}",
+            partial(build_network, ModelSpec(hidden=16, norm=norm), "mean", Widths(_WIDTH), _CLASSES),
+        )
     composer = Composer()
     for pool in dict.fromkeys(composer.compose([f"pool={name}"]).pool.name for name in composer.choices("pool")):
-        yield f"pool {pool}", partial(build_network, ModelSpec(layer="mlp", hidden=16), pool, Widths(_WIDTH), _CLASSES)
+        yield (
+            f"pool {pool}",
+            partial(build_network, ModelSpec(layer="mlp", hidden=16), pool, Widths(_WIDTH), _CLASSES),
+        )
     yield "chain RGCNConv, GATConv, GraphConv, Linear", Chain
 
 
@@ -137,19 +153,30 @@ def _results(network: nn.Module, device: torch.device, dtype: torch.dtype) -> tu
     network = copy.deepcopy(network).to(device, dtype)
     outputs = network(_batch(device, dtype))
     outputs.square().sum().backward()
-    gradients = torch.cat([torch.zeros_like(p).ravel() if p.grad is None else p.grad.ravel() for p in network.parameters()])
+    gradients = torch.cat(
+        [torch.zeros_like(p).ravel() if p.grad is None else p.grad.ravel() for p in network.parameters()]
+    )
     return outputs.detach().double().cpu(), gradients.double().cpu()
 
 
 def _compare(name: str, build: Callable[[], nn.Module], device: torch.device) -> Check:
-    remedy = "Reinstall torch and torch_geometric in versions that match each other" + " and the GPU's driver" * (device.type == "cuda")
+    remedy = "Reinstall torch and torch_geometric in versions that match each other" + " and the GPU's driver" * (
+        device.type == "cuda"
+    )
     try:
         torch.manual_seed(0)
         network = build()
-        pairs = zip(_results(network, device, torch.float32), _results(network, torch.device("cpu"), torch.float64), strict=True)
+        pairs = zip(
+            _results(network, device, torch.float32), _results(network, torch.device("cpu"), torch.float64), strict=True
+        )
         errors = [float((found - exact).abs().max() / exact.abs().max()) for found, exact in pairs]
     except Exception as error:
-        return Check(name, str(device), False, f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}. {remedy}")
+        return Check(
+            name,
+            str(device),
+            False,
+            f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error).strip() else ''}. {remedy}",
+        )
     detail = f"relative error {errors[0]:.0e} in outputs, {errors[1]:.0e} in gradients"
     ok = all(error <= TOLERANCE for error in errors)
     return Check(name, str(device), ok, detail if ok else f"{detail}, above {TOLERANCE:.0e}. {remedy}")
@@ -166,11 +193,24 @@ def soak(network: nn.Module, device: torch.device, steps: int) -> Check:
             network(batch).square().sum().backward()
             optimizer.step()
         gc.collect()
-        return np.array([psutil.Process().memory_info().rss, torch.cuda.memory_allocated(device) if device.type == "cuda" else 0]) / 2**20
+        return (
+            np.array(
+                [
+                    psutil.Process().memory_info().rss,
+                    torch.cuda.memory_allocated(device) if device.type == "cuda" else 0,
+                ]
+            )
+            / 2**20
+        )
 
     # Allocators and libraries take their share during the first steps.
     before = memory_after(20)
     host, gpu = memory_after(steps) - before
     detail = f"memory grew by {host:.1f} MB" + f", and by {gpu:.1f} MB on the GPU" * (device.type == "cuda")
     ok = bool(host <= LEAK_MB and gpu <= 1)
-    return Check(f"soak of {steps} steps", str(device), ok, detail if ok else f"{detail}: a leak. Try other versions of torch and torch_geometric")
+    return Check(
+        f"soak of {steps} steps",
+        str(device),
+        ok,
+        detail if ok else f"{detail}: a leak. Try other versions of torch and torch_geometric",
+    )

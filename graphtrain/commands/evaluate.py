@@ -8,6 +8,7 @@ import numpy as np
 
 from graphtrain.commands.loading import describe, open_data
 from graphtrain.commands.predict import warn_of_direction
+from graphtrain.commands.results import saved_split
 from graphtrain.commands.resume import check_trust
 from graphtrain.commands.train import study_metrics
 from graphtrain.config import Composer, only_keys, settings, with_settings
@@ -17,9 +18,8 @@ from graphtrain.data.dataset import Dataset
 from graphtrain.engines.choice import choose_engine
 from graphtrain.engines.devices import computing, resolve_device
 from graphtrain.errors import InputError
-from graphtrain.files import read_json
 from graphtrain.readers.sources import open_source
-from graphtrain.runs.folder import MODEL, SPLIT, RunFolder
+from graphtrain.runs.folder import MODEL, RunFolder
 from graphtrain.runs.model_file import Blueprint, load_model
 from graphtrain.schema import METRICS, Config
 
@@ -36,11 +36,18 @@ def evaluate(path: Path, arguments: Sequence[str], trust_code: bool) -> dict[str
     check_trust(config, folder, trust_code)
     is_external = bool(changes.keys() & {"dataset", "dataset.path", "dataset.name"})
     if is_external:
-        data = _external_data([a for a in arguments if a.lstrip("+").startswith("dataset")], config, load_model(groups[0][0] / MODEL, trust_code)[0])
+        data = _external_data(
+            [a for a in arguments if a.lstrip("+").startswith("dataset")],
+            config,
+            load_model(groups[0][0] / MODEL, trust_code)[0],
+        )
     else:
         data = open_data(config)
         if data.digest != folder.provenance()["data_hash"]:
-            raise InputError(f"{data.name} has changed since {folder.path} was trained. Restore it, or score it as a whole with dataset.path=PATH.")
+            raise InputError(
+                f"{data.name} has changed since {folder.path} was trained. "
+                "Restore it, or score it as a whole with dataset.path=PATH."
+            )
     with computing(config.threads):
         scores = [[_score(run, config, data, is_external, trust_code) for run in group] for group in groups]
     return scores[0][0] if folder.kind == "run" else study_metrics(scores) | {"runs": folder.metrics()["runs"]}
@@ -70,8 +77,8 @@ def _score(run: RunFolder, config: Config, data: Dataset, is_external: bool, tru
     if is_external:
         parts = {"test": np.arange(len(data))}
     else:
-        index, saved = {graph: i for i, graph in enumerate(data.ids)}, read_json(run / SPLIT)
-        parts = {part: np.array([index[graph] for graph in saved[part]]) for part in ("val", "test")}
+        split = saved_split(run, data)
+        parts = {"val": split.val, "test": split.test}
     metrics = run.metrics() | {"engine": engine.name, "data": data.counts(), "val": dict.fromkeys(METRICS)}
     for part, indices in parts.items():
         logits = engine.infer(graphs, indices, config.eval).logits

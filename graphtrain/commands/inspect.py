@@ -33,8 +33,25 @@ def inspect(config: Config, with_batch: bool) -> tuple[dict[str, Any], Batch | N
                 log.warning("%s", finding.text)
         if with_batch:
             spec = config.dataset
-            features = Features.fit(data, np.arange(len(data)), config.model, config.features.continuous, spec.graph_features, spec.categorical)
+            features = Features.fit(
+                data,
+                np.arange(len(data)),
+                config.model,
+                config.features.continuous,
+                spec.graph_features,
+                spec.categorical,
+            )
             graphs = GraphDataset.of(data, features)
             batch = graphs.batch(np.lexsort((graphs.node_counts, graphs.edge_counts == 0))[:2])
-    source = {"format": data.source.format, "directed": data.source.directed, "labels": data.task.labels, "task": data.task.kind}
-    return {"data": data.counts(), "source": source, "statistics": statistics(data), "warnings": list(transcript.warnings)}, batch
+    source = {
+        "format": data.source.format,
+        "directed": data.source.directed,
+        "labels": data.task.labels,
+        "task": data.task.kind,
+    }
+    return {
+        "data": data.counts(),
+        "source": source,
+        "statistics": statistics(data),
+        "warnings": list(transcript.warnings),
+    }, batch

@@ -19,10 +19,16 @@ from graphtrain.schema import Config
 
 
 def with_threads(config: Config, side_by_side: int) -> Config:
-    return config if config.threads else config.but(threads=max(1, available_cores() // (side_by_side * config.num_devices)))
+    return (
+        config
+        if config.threads
+        else config.but(threads=max(1, available_cores() // (side_by_side * config.num_devices)))
+    )
 
 
-def run_jobs(task: Callable[[int], None], count: int, label: str, jobs: int, launcher: Sequence[str], folder: Path) -> None:
+def run_jobs(
+    task: Callable[[int], None], count: int, label: str, jobs: int, launcher: Sequence[str], folder: Path
+) -> None:
     """`task` takes a job's index and records its own outcome on disk."""
     if launcher:
         progress(f"{label}s", 0, None, "waiting for the launcher")
@@ -30,7 +36,9 @@ def run_jobs(task: Callable[[int], None], count: int, label: str, jobs: int, lau
     elif jobs > 1 and count > 1:
         work = joblib.delayed(partial(_elsewhere, task, sys.path, Path.cwd(), os.getpid()))
         progress(f"{label}s", 0, count)
-        for done, _ in enumerate(joblib.Parallel(min(jobs, count), return_as="generator_unordered")(map(work, range(count))), 1):
+        for done, _ in enumerate(
+            joblib.Parallel(min(jobs, count), return_as="generator_unordered")(map(work, range(count))), 1
+        ):
             progress(f"{label}s", done, count, f"{done} of {count} done")
     else:
         for index in range(count):
@@ -38,7 +46,9 @@ def run_jobs(task: Callable[[int], None], count: int, label: str, jobs: int, lau
                 task(index)
 
 
-def _elsewhere(task: Callable[[int], None], import_path: list[str], folder: Path, parent: int | None, index: int) -> None:
+def _elsewhere(
+    task: Callable[[int], None], import_path: list[str], folder: Path, parent: int | None, index: int
+) -> None:
     """In another process, which may have served other commands before."""
     sys.path += [entry for entry in import_path if entry not in sys.path]
     os.chdir(folder)

@@ -29,7 +29,9 @@ def open_data(config: Config) -> Dataset:
     for key, names in (("categorical", spec.categorical), ("ignore", spec.ignore)):
         for column in names:
             if not named(known, [column]):
-                raise InputError(f"dataset.{key} names the column '{column}', which the data lacks. {suggest(column, known)}")
+                raise InputError(
+                    f"dataset.{key} names the column '{column}', which the data lacks. {suggest(column, known)}"
+                )
     return data
 
 
@@ -40,7 +42,9 @@ def split_data(data: Dataset, config: Config) -> list[Split]:
         raise InputError(f"split={spec.method} and dataset.test_path both say which graphs are for testing. Keep one.")
     splits = read_splits(data, spec) if spec.method == "file" else make_splits(data, spec)
     if spec.fold is not None and spec.fold >= len(splits):
-        raise InputError(f"split.fold={spec.fold} does not exist: this split has {counted(len(splits), 'fold')}, counted from 0.")
+        raise InputError(
+            f"split.fold={spec.fold} does not exist: this split has {counted(len(splits), 'fold')}, counted from 0."
+        )
     return splits
 
 
@@ -49,22 +53,42 @@ def describe(data: Dataset) -> None:
     direction = {True: "directed", False: "undirected, each counted both ways", None: "as listed"}[data.source.directed]
     log.info(
         "Data: %s (%s): %s, %s, %s (%s)",
-        *(data.name, data.source.format, *(counted(counts[f"{noun}s"], noun) for noun in ("graph", "node", "edge")), direction),
+        *(
+            data.name,
+            data.source.format,
+            *(counted(counts[f"{noun}s"], noun) for noun in ("graph", "node", "edge")),
+            direction,
+        ),
     )
     if task.multilabel:
-        log.info("Label: %s (multilabel, %s)", listing(task.labels, 4), counted(int((data.targets < 0).sum()), "missing cell"))
+        log.info(
+            "Label: %s (multilabel, %s)",
+            listing(task.labels, 4),
+            counted(int((data.targets < 0).sum()), "missing cell"),
+        )
     else:
         positive = f", positive class {task.classes[task.positive]}" if task.kind == "binary" else ""
         classes = listing((f"{name}: {count:,}" for name, count in class_counts(data).items()), 6)
         log.info("Label: %s (%s%s): %s", task.labels[0], task.kind, positive, classes)
     log.info("Node features: %s", _features(data.graphs.node) or "none, so the degree is encoded")
     if data.graphs.edge.names:
-        log.info("Edge features: %s%s", _features(data.graphs.edge), f"; the weight is {data.source.weight}" if data.source.weight else "")
+        log.info(
+            "Edge features: %s%s",
+            _features(data.graphs.edge),
+            f"; the weight is {data.source.weight}" if data.source.weight else "",
+        )
     for note in data.source.notes:
         log.info("%s", note)
-    if hinted := [name for columns in (data.graphs.node, data.graphs.edge) for name in _few_integers(columns) if name != data.source.weight]:
+    if hinted := [
+        name
+        for columns in (data.graphs.node, data.graphs.edge)
+        for name in _few_integers(columns)
+        if name != data.source.weight
+    ]:
         names = ",".join(dict.fromkeys(re.sub(r"\[\d+\]$", "", name) for name in hinted))
-        log.info("Integers with few values are read as numbers. If they are categories, set dataset.categorical=[%s]", names)
+        log.info(
+            "Integers with few values are read as numbers. If they are categories, set dataset.categorical=[%s]", names
+        )
     if content.merged_edges:
         log.info("Merged %s", counted(content.merged_edges, "repeated edge"))
     if content.one_way_edges:
@@ -77,7 +101,11 @@ def describe(data: Dataset) -> None:
     if empty.any():
         log.warning("Dropped %s with no nodes", counted(int(empty.sum()), "graph"))
     if not empty.all():
-        log.warning("Skipped %s, such as %s", counted(int((~empty).sum()), "invalid graph"), problem_lines(data.skipped.filter(~empty)[:1]).strip())
+        log.warning(
+            "Skipped %s, such as %s",
+            counted(int((~empty).sum()), "invalid graph"),
+            problem_lines(data.skipped.filter(~empty)[:1]).strip(),
+        )
 
 
 def _features(columns: Columns) -> str:

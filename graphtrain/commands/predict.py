@@ -25,7 +25,14 @@ from graphtrain.runs.model_file import Blueprint, load_model
 from graphtrain.schema import EvalSpec, ReadOptions
 from graphtrain.spreadsheet import write_csv
 
-_KEYS = (*(f"dataset.{key}" for key in (*ReadOptions.model_fields, "id")), "eval", "batch_size", "engine", "device", "threads")
+_KEYS = (
+    *(f"dataset.{key}" for key in (*ReadOptions.model_fields, "id")),
+    "eval",
+    "batch_size",
+    "engine",
+    "device",
+    "threads",
+)
 
 
 class Predictor:
@@ -40,21 +47,37 @@ class Predictor:
         self.models = [load_model(file, trust_code) for file in files]
         self.task = self.models[0][0].task
         if self.task.thresholds:
-            self.task = replace(self.task, thresholds=np.mean([b.task.thresholds or [] for b, _ in self.models], axis=0).tolist())
+            self.task = replace(
+                self.task, thresholds=np.mean([b.task.thresholds or [] for b, _ in self.models], axis=0).tolist()
+            )
 
     def frames(self, source: Any, changes: dict[str, Any], embeddings: bool) -> Iterator[pl.DataFrame]:
         """`source` is a path or graphs; `changes` are dotted keys."""
         if embeddings and len(self.models) > 1:
-            raise InputError(f"The models of a study do not share an embedding space. For embeddings, name one run inside {self.path}.")
+            raise InputError(
+                "The models of a study do not share an embedding space. "
+                f"For embeddings, name one run inside {self.path}."
+            )
         config = Composer().compose([], only_keys(changes, _KEYS, "predict"))
         blueprint = self.models[0][0]
         given = {key: value for key, value in config.dataset.read_options() if key in config.dataset.model_fields_set}
-        options = blueprint.read_options().but(**{"label_file": "" if not blueprint.features.graph_columns else None} | given)
-        chunks = read_path(Path(source).expanduser(), options) if isinstance(source, str | Path) else read_objects(source, options)
-        evaluation = config.eval.but(batch_size=config.eval.batch_size or (None if config.batch_size == "auto" else config.batch_size))
+        options = blueprint.read_options().but(
+            **{"label_file": "" if not blueprint.features.graph_columns else None} | given
+        )
+        chunks = (
+            read_path(Path(source).expanduser(), options)
+            if isinstance(source, str | Path)
+            else read_objects(source, options)
+        )
+        evaluation = config.eval.but(
+            batch_size=config.eval.batch_size or (None if config.batch_size == "auto" else config.batch_size)
+        )
         tally: Tally = Counter()
         with computing(config.threads):
-            self.engines = [choose_engine(config.engine, network, b.task, resolve_device(config.device)) for b, network in self.models]
+            self.engines = [
+                choose_engine(config.engine, network, b.task, resolve_device(config.device))
+                for b, network in self.models
+            ]
             done = 0
             for chunk in chunks:
                 if done == 0:
@@ -66,7 +89,9 @@ class Predictor:
                 progress("Predicting", 0, None, f"{done:,} graphs")
         report_tally(tally)
 
-    def _frame(self, chunk: Chunk, ids: pl.Series, evaluation: EvalSpec, embeddings: bool, tally: Tally) -> pl.DataFrame:
+    def _frame(
+        self, chunk: Chunk, ids: pl.Series, evaluation: EvalSpec, embeddings: bool, tally: Tally
+    ) -> pl.DataFrame:
         status = chunk.table[PROBLEM].clone()
         packed = status.is_null().arg_true().to_numpy()
         refused = self.models[0][0].features.unusable(chunk.graphs)
@@ -82,12 +107,17 @@ class Predictor:
             pooled = pooled if outputs.embeddings is None else outputs.embeddings
             if engine is self.engines[0]:
                 tally.update(graphs.tally)
-        scored = pl.DataFrame(self.task.prediction_columns(probabilities) | {f"embedding_{i}": column for i, column in enumerate(pooled.T)})
+        scored = pl.DataFrame(
+            self.task.prediction_columns(probabilities)
+            | {f"embedding_{i}": column for i, column in enumerate(pooled.T)}
+        )
         # A graph with no score gathers a row of nulls.
         source_rows = pl.Series([None] * len(status), dtype=pl.Int64).scatter(packed[rows], np.arange(len(rows)))
         scored = scored.select(pl.all().gather(source_rows))
         vectors = "^embedding_\\d+$"
-        return scored.select(ids.alias("id"), pl.exclude(vectors), status.fill_null("ok").alias("status"), pl.col(vectors))
+        return scored.select(
+            ids.alias("id"), pl.exclude(vectors), status.fill_null("ok").alias("status"), pl.col(vectors)
+        )
 
 
 def warn_of_direction(blueprint: Blueprint, chunk: Chunk) -> None:
@@ -107,7 +137,9 @@ class Predictions:
     unscored: int
 
 
-def predict(model: Path, source: Path, out: Path, changes: dict[str, Any], embeddings: bool, trust_code: bool) -> Predictions:
+def predict(
+    model: Path, source: Path, out: Path, changes: dict[str, Any], embeddings: bool, trust_code: bool
+) -> Predictions:
     if out.suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--out {out} must end in .csv or .parquet.")
     if out.exists() and source.exists() and out.samefile(source):
@@ -132,7 +164,7 @@ def predict(model: Path, source: Path, out: Path, changes: dict[str, Any], embed
 def _write_parquet(path: Path, frames: Iterable[pl.DataFrame]) -> None:
     """Through files, since polars cannot append to Parquet."""
     with scratch_folder() as scratch, atomic(path) as staged:
-        pieces = []
+        pieces: list[Path] = []
         for frame in frames:
             pieces.append(scratch / f"{len(pieces)}.parquet")
             frame.write_parquet(pieces[-1])

@@ -9,6 +9,7 @@ import polars as pl
 
 from graphtrain.commands.resume import check_trust
 from graphtrain.commands.train import train
+from graphtrain.errors import InputError
 from graphtrain.runs.folder import PREDICTIONS, RunFolder
 from graphtrain.runs.provenance import differences
 from graphtrain.spreadsheet import read_csv
@@ -28,6 +29,8 @@ class Reproduction:
 def reproduce(path: Path, trust_code: bool) -> Reproduction:
     original = RunFolder.open(path)
     runs = [run for group in original.folds() for run in group]
+    if original.kind == "search":
+        raise InputError(f"{path} is a search. Reproduce one of the runs that it ended with, such as {runs[0].path}.")
     config, recorded = original.config(), original.provenance()
     check_trust(config, original, trust_code)
     if not recorded["hardware"]["gpu"]:
@@ -38,7 +41,10 @@ def reproduce(path: Path, trust_code: bool) -> Reproduction:
     with tempfile.TemporaryDirectory() as scratch:
         again = RunFolder(train(config.but(out=scratch, logger="none"), recorded["command"]).path)
         changed = differences(recorded, again.provenance())
-        gap = max(_largest_gap(run / PREDICTIONS, again.path / run.path.relative_to(original.path) / PREDICTIONS) for run in runs)
+        gap = max(
+            _largest_gap(run / PREDICTIONS, again.path / run.path.relative_to(original.path) / PREDICTIONS)
+            for run in runs
+        )
         before, now = original.metrics()["test"], again.metrics()["test"]
     if any(change.startswith("data") for change in changed):
         return Reproduction(False, "The data is not the data that the run used.", changed)
@@ -50,14 +56,16 @@ def reproduce(path: Path, trust_code: bool) -> Reproduction:
         return Reproduction(drift <= GPU_SCORE_TOLERANCE, verdict, changed)
     if np.isinf(gap):
         return Reproduction(False, "The predictions cover other graphs or labels.", changed)
-    return Reproduction(False, f"Probabilities differ by up to {gap:.3g}, and test scores by up to {drift:.3g}.", changed)
+    return Reproduction(
+        False, f"Probabilities differ by up to {gap:.3g}, and test scores by up to {drift:.3g}.", changed
+    )
 
 
 def _largest_gap(first: Path, second: Path) -> float:
     if not (first.exists() and second.exists()):
         return np.inf
-    before, now = read_csv(first, ["id"]), read_csv(second, ["id"])
-    known, scores = pl.col("^(id|split|label.*)$"), pl.col("^p_.*$")
+    before, now = read_csv(first, as_text=True), read_csv(second, as_text=True)
+    known, scores = pl.col("^(id|split|label.*)$"), pl.col("^p_.*$").cast(pl.Float64)
     if before.columns != now.columns or not before.select(known).equals(now.select(known)):
         return np.inf
     return float(np.abs(before.select(scores).to_numpy() - now.select(scores).to_numpy()).max())

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from graphtrain.commands.sweep import SweepResult, finish_sweep
 from graphtrain.commands.train import Result, train
+from graphtrain.commands.tune import tune
 from graphtrain.config import check_recorded_launcher
 from graphtrain.events import log
 from graphtrain.runs.folder import RunFolder
 from graphtrain.runs.model_file import require_trust
-from graphtrain.schema import Config, check
+from graphtrain.schema import Config, SearchSpec, check
 
 
 def resume(path: Path, trust_code: bool) -> Result | SweepResult:
@@ -29,6 +30,10 @@ def resume(path: Path, trust_code: bool) -> Result | SweepResult:
         return finish_sweep(folder, plan, record, is_new=False)
     config = folder.config()
     check_trust(config, folder, trust_code)
+    if folder.kind == "search":
+        return tune(
+            config, SearchSpec.model_validate(record["search"]), record["command"], record["launcher"], resuming=True
+        )
     return train(config, record["command"], record["launcher"], resuming=True)
 
 

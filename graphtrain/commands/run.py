@@ -47,7 +47,9 @@ class Run:
     graphs: GraphDataset
     engine: Engine
 
-    def fit(self, state: Checkpoint, after_epoch: Callable[[GraphClassifier], None] = lambda module: None, **options: Any) -> Checkpoint:
+    def fit(
+        self, state: Checkpoint, after_epoch: Callable[[GraphClassifier], None] = lambda module: None, **options: Any
+    ) -> Checkpoint:
         return fit(self.engine, self.graphs, self.split, self.config.training(), state, after_epoch, **options)
 
     def logits(self, indices: np.ndarray) -> np.ndarray:
@@ -68,12 +70,19 @@ def prepare(config: Config, data: Dataset, split: Split) -> Run:
         raise InputError(f"threshold={config.threshold} needs a binary or multilabel task, and this one is multiclass.")
     val_targets = data.targets[split.val]
     if task.score(np.zeros((len(val_targets), task.width)), val_targets)[config.monitor] is None:
-        raise InputError(f"monitor={config.monitor} is undefined on the validation graphs, which have one class or no labels. Use monitor=loss, or a larger split.val.")
+        raise InputError(
+            f"monitor={config.monitor} is undefined on the validation graphs, which have one class or no labels. "
+            "Use monitor=loss, or a larger split.val."
+        )
     require_logger(config.logger)
 
-    features = Features.fit(data, split.train, config.model, config.features.continuous, spec.graph_features, spec.categorical)
+    features = Features.fit(
+        data, split.train, config.model, config.features.continuous, spec.graph_features, spec.categorical
+    )
     reading = spec.read_options().but(label_file=None)
-    blueprint = Blueprint(config.model, config.pool.name, features, task, reading, spec.id, data.store.content.is_directed)
+    blueprint = Blueprint(
+        config.model, config.pool.name, features, task, reading, spec.id, data.store.content.is_directed
+    )
     graphs = GraphDataset.of(data, features)
     torch.manual_seed(config.seed)
     network = blueprint.build()
@@ -81,7 +90,10 @@ def prepare(config: Config, data: Dataset, split: Split) -> Run:
     if team := distributed.launched_team(config.num_devices):
         device = team.device(device)
     elif device.type == "cuda" and config.num_devices > torch.cuda.device_count():
-        raise InputError(f"num_devices={config.num_devices}, but torch finds {torch.cuda.device_count()} GPUs here. For several machines, use torchrun or srun.")
+        raise InputError(
+            f"num_devices={config.num_devices}, but torch finds {torch.cuda.device_count()} GPUs here. "
+            "For several machines, use torchrun or srun."
+        )
     if config.batch_size == "auto":
         config = config.but(batch_size=largest_batch_size(network, graphs, split.train, device))
         log.info("Batch size: %d", config.batch_size)
@@ -110,8 +122,16 @@ def finish(run: Run, folder: RunFolder) -> dict[str, Any]:
     save_model(folder / names.MODEL, blueprint, run.engine.network)
     logits["test"] = run.logits(split.test)
     task = blueprint.task
-    write_csv(folder / names.PREDICTIONS, [_predictions(task, data, part, getattr(split, part), logits[part]) for part in logits])
-    metrics = {"format": METRICS_FORMAT, "engine": run.engine.name, "best_epoch": state.best_epoch, "data": data.counts()}
+    write_csv(
+        folder / names.PREDICTIONS,
+        [_predictions(task, data, part, getattr(split, part), logits[part]) for part in logits],
+    )
+    metrics = {
+        "format": METRICS_FORMAT,
+        "engine": run.engine.name,
+        "best_epoch": state.best_epoch,
+        "data": data.counts(),
+    }
     metrics |= {part: task.score(logits[part], data.targets[getattr(split, part)]) for part in logits}
     if task.multilabel:
         metrics["test_by_task"] = task.score_parts(task.probabilities(logits["test"]), data.targets[split.test])
@@ -150,5 +170,7 @@ def _write_history(folder: RunFolder, state: Checkpoint) -> None:
 
 
 def _predictions(task: Task, data: Dataset, part: str, indices: np.ndarray, logits: np.ndarray) -> pl.DataFrame:
-    known = {"id": data.ids.gather(indices), "split": [part] * len(indices)} | task.class_columns("label", data.targets[indices])
+    known = {"id": data.ids.gather(indices), "split": [part] * len(indices)} | task.class_columns(
+        "label", data.targets[indices]
+    )
     return pl.DataFrame(known | task.prediction_columns(task.probabilities(logits)))

@@ -17,6 +17,7 @@ from graphtrain.errors import InputError, RunError
 from graphtrain.events import listening
 from graphtrain.files import read_json
 from graphtrain.report.figures import save_sweep_plot
+from graphtrain.report.pages import write_sweep_page
 from graphtrain.runs import folder as names
 from graphtrain.runs.folder import RunFolder, Transcript, new_path
 from graphtrain.runs.provenance import versions
@@ -32,6 +33,7 @@ class SweepResult:
     path: Path
     swept: list[str]
     ranked_on: str
+    score: str
     summary: pl.DataFrame
 
     @property
@@ -45,9 +47,14 @@ class _JobsFailed(RunError):
 
 def sweep(composer: Composer, arguments: Sequence[str], command: str, launcher: Sequence[str] = ()) -> SweepResult:
     swept, combinations = expand_sweep(arguments)
-    jobs, configs = [], []
+    jobs: list[dict[str, Any]] = []
+    configs = []
     for combination in combinations:
-        values = {key: value for key, _, value in (argument.lstrip("+").partition("=") for argument in combination) if key in swept}
+        values = {
+            key: value
+            for key, _, value in (argument.lstrip("+").partition("=") for argument in combination)
+            if key in swept
+        }
         try:
             configs.append(composer.compose(combination))
             at_once = min(configs[-1].jobs, len(combinations))
@@ -59,22 +66,31 @@ def sweep(composer: Composer, arguments: Sequence[str], command: str, launcher: 
     if not configs:
         raise InputError(jobs[0]["error"])
     if launched_team(configs[0].num_devices):
-        raise InputError("Under torchrun or srun, a command trains one run. Sweep with plain `graphtrain train -m ... num_devices=N`, or launch once for each value.")
+        raise InputError(
+            "Under torchrun or srun, a command trains one run. Sweep with plain `graphtrain train -m ... "
+            "num_devices=N`, or launch once for each value."
+        )
     folder = RunFolder(Path(configs[0].out) if configs[0].out else new_path("sweep"))
     folder.require_unused()
     # Data that all jobs share is packed here, once, and wrong data stops the sweep before it starts.
     if all(config.dataset == configs[0].dataset and config.task == configs[0].task for config in configs):
         open_data(configs[0])
     plan = {"swept": swept, "side_by_side": min(configs[0].jobs, len(jobs)), "jobs": jobs}
-    return finish_sweep(folder, plan, {"command": command, "versions": versions(), "launcher": list(launcher)}, is_new=True)
+    return finish_sweep(
+        folder, plan, {"command": command, "versions": versions(), "launcher": list(launcher)}, is_new=True
+    )
 
 
 def finish_sweep(folder: RunFolder, plan: dict[str, Any], record: dict[str, Any], is_new: bool) -> SweepResult:
     transcript = Transcript()
-    with suppress(_JobsFailed), listening(transcript), folder.working("sweep", transcript, (plan, record) if is_new else None):
+    with (
+        suppress(_JobsFailed),
+        listening(transcript),
+        folder.working("sweep", transcript, (plan, record) if is_new else None),
+    ):
         task = partial(_run_job, plan["jobs"], folder, record["command"])
         run_jobs(task, len(plan["jobs"]), "Job", plan["side_by_side"], record["launcher"], folder.path)
-        result = _gather(folder, plan)
+        result = _gather(folder, plan, record["command"], list(transcript.warnings))
         if result.failed:
             raise _JobsFailed(f"{result.failed} of {len(plan['jobs'])} jobs failed")
     return result
@@ -87,25 +103,45 @@ def _run_job(jobs: list[dict[str, Any]], folder: RunFolder, command: str, index:
         train_job(check(jobs[index]["config"] | {"out": str(folder / str(index))}), command)
 
 
-def _gather(folder: RunFolder, plan: dict[str, Any]) -> SweepResult:
+def _gather(folder: RunFolder, plan: dict[str, Any], command: str, warnings: list[str]) -> SweepResult:
     rows, curves = [], {}
     for index, job in enumerate(plan["jobs"]):
         run = RunFolder(folder / str(index))
         cause = failure(run)
-        rows.append({"job": index} | job["values"] | {"state": "failed" if cause else "finished"} | ({} if cause else _measures(run)) | {"cause": cause})
+        rows.append(
+            {"job": index}
+            | job["values"]
+            | {"state": "failed" if cause else "finished"}
+            | ({} if cause else _measures(run))
+            | {"cause": cause}
+        )
         if not cause:
             curves[index] = read_csv(run.folds()[0][0] / names.HISTORY)
     monitors = {job["config"]["monitor"] for job in plan["jobs"] if job["config"]}
     ranked_on = f"val_{monitors.pop() if len(monitors) == 1 else 'loss'}"
-    measures = [f"{part}_{name}" for part in ("val", "test") for name in METRICS] + ["seconds_per_epoch", "graphs_per_second", "peak_memory_mb", "peak_gpu_memory_mb"]
-    schema = {"job": pl.Int64} | dict.fromkeys([*plan["swept"], "state"], pl.String) | dict.fromkeys(measures, pl.Float64) | {"best_epoch": pl.Int64, "cause": pl.String}
-    summary = pl.DataFrame(rows, schema=schema).sort(ranked_on, descending=ranked_on != "val_loss", nulls_last=True, maintain_order=True)
+    measures = [f"{part}_{name}" for part in ("val", "test") for name in METRICS] + [
+        "seconds_per_epoch",
+        "graphs_per_second",
+        "peak_memory_mb",
+        "peak_gpu_memory_mb",
+    ]
+    schema = (
+        {"job": pl.Int64}
+        | dict.fromkeys([*plan["swept"], "state"], pl.String)
+        | dict.fromkeys(measures, pl.Float64)
+        | {"best_epoch": pl.Int64, "cause": pl.String}
+    )
+    summary = pl.DataFrame(rows, schema=schema).sort(
+        ranked_on, descending=ranked_on != "val_loss", nulls_last=True, maintain_order=True
+    )
     rank = pl.when(pl.col("state") == "finished").then(pl.int_range(1, summary.height + 1))
     summary = summary.select(rank.alias("rank"), pl.all())
     write_csv(folder / names.SUMMARY, [summary])
     if curves:
         save_sweep_plot(folder / PLOT, summary, plan["swept"], curves)
-    return SweepResult(folder.path, plan["swept"], ranked_on, summary)
+    score = "accuracy" if ranked_on == "val_loss" else ranked_on.removeprefix("val_")
+    write_sweep_page(folder / names.REPORT, summary, plan["swept"], curves, ranked_on, score, warnings, command)
+    return SweepResult(folder.path, plan["swept"], ranked_on, score, summary)
 
 
 def _measures(job: RunFolder) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from graphtrain.commands import run as single
 from graphtrain.commands.jobs import run_jobs, with_threads
 from graphtrain.commands.loading import describe, open_data, split_data
+from graphtrain.commands.reporting import write_report
 from graphtrain.data.dataset import Dataset
 from graphtrain.data.inspection import findings
 from graphtrain.data.splits import Split
@@ -31,7 +32,13 @@ class Result:
     metrics: dict[str, Any]
 
 
-def train(config: Config, command: str, launcher: Sequence[str] = (), resuming: bool = False, within_study: Loaded | bool = False) -> Result:
+def train(
+    config: Config,
+    command: str,
+    launcher: Sequence[str] = (),
+    resuming: bool = False,
+    within_study: Loaded | bool = False,
+) -> Result:
     """A study hands its runs the data it has opened, where they share its process."""
     name = config.dataset.name or Path(config.dataset.path or "data").stem
     folder = RunFolder(Path(config.out) if config.out else new_path(f"{name}_{config.model.name}"))
@@ -40,32 +47,55 @@ def train(config: Config, command: str, launcher: Sequence[str] = (), resuming: 
     transcript = Transcript()
     with listening(transcript):
         data, splits = within_study if isinstance(within_study, tuple) else load(config, checked=not within_study)
-        if resuming and data.digest != folder.provenance()["data_hash"]:
-            raise InputError(f"The data of {folder.path} has changed since it started, so it cannot be resumed. Restore {data.name}, or start a new run.")
-        folds = list(range(len(splits))) if config.split.fold is None else [config.split.fold]
+        if resuming:
+            require_same_data(folder, data)
+        folds = chosen_folds(config, splits)
         count = len(folds) * config.repeats
         if count > 1 and launched_team(config.num_devices):
-            raise InputError("Under torchrun or srun, a command trains one run. Pick it with split.fold=K and seed=N, one launch each.")
+            raise InputError(
+                "Under torchrun or srun, a command trains one run. "
+                "Pick it with split.fold=K and seed=N, one launch each."
+            )
         config = with_threads(config.but(out=str(folder.path)), min(config.jobs, count))
         with computing(config.threads):
             run = single.prepare(config, data, splits[folds[0]])
             config = run.config if count == 1 else config
             record = provenance(config, command, data.digest, run.engine.device) | {"launcher": list(launcher)}
-            with folder.working("run" if count == 1 else "study", transcript, None if resuming else (config.model_dump(), record)):
+            with folder.working(
+                "run" if count == 1 else "study", transcript, None if resuming else (config.model_dump(), record)
+            ):
                 if count == 1:
-                    metrics = single.finish(run, folder)
+                    metrics, groups = single.finish(run, folder), [[folder]]
                 else:
                     del run
-                    metrics = _finish_study(config, command, launcher, (data, splits), folds, folder)
+                    members = member_configs(config, folds, len(folds) > 1)
+                    groups = train_members(members, config, command, launcher, (data, splits))
+                    metrics = gather_study(folder, groups)
+                if not within_study:
+                    write_report(folder, groups, data, metrics, list(transcript.warnings))
     return Result(folder.path, metrics)
+
+
+def require_same_data(folder: RunFolder, data: Dataset) -> None:
+    if data.digest != folder.provenance()["data_hash"]:
+        raise InputError(
+            f"The data of {folder.path} has changed since it started, so it cannot be resumed. "
+            f"Restore {data.name}, or start a new run."
+        )
+
+
+def chosen_folds(config: Config, splits: list[Split]) -> list[int]:
+    return list(range(len(splits))) if config.split.fold is None else [config.split.fold]
 
 
 def load(config: Config, checked: bool = True) -> Loaded:
     data = open_data(config)
     describe(data)
     splits = split_data(data, config)
-    chosen = splits if config.split.fold is None else [splits[config.split.fold]]
-    sizes = f"{len(chosen[0].train):,} training, {len(chosen[0].val):,} validation and {len(chosen[0].test):,} test graphs"
+    chosen = [splits[fold] for fold in chosen_folds(config, splits)]
+    sizes = (
+        f"{len(chosen[0].train):,} training, {len(chosen[0].val):,} validation and {len(chosen[0].test):,} test graphs"
+    )
     log.info("Split: %s", sizes if len(chosen) == 1 else f"{len(chosen)} folds, the first with {sizes}")
     for finding in findings(data, chosen, config.dataset.graph_features, unused_columns=False) if checked else ():
         if finding.serious:
@@ -79,7 +109,12 @@ def train_job(config: Config, command: str, within_study: Loaded | bool = False)
     if folder.is_finished:
         return
     try:
-        train(folder.config() if folder.is_started else config, command, resuming=folder.is_started, within_study=within_study)
+        train(
+            folder.config() if folder.is_started else config,
+            command,
+            resuming=folder.is_started,
+            within_study=within_study,
+        )
     except Exception as error:
         if not folder.is_started:
             folder.record_end("run", error)
@@ -97,9 +132,11 @@ def member_configs(config: Config, folds: list[int], several_folds: bool) -> lis
     """A config for each repeat of each fold."""
 
     def member(fold: int, repeat: int) -> Config:
-        name = "_".join([f"fold_{fold}"] * several_folds + [f"repeat_{repeat}"] * (config.repeats > 1))
+        name = "_".join([f"fold_{fold}"] * several_folds + [f"repeat_{repeat}"] * (config.repeats > 1)) or "best"
         split = config.split.but(fold=fold) if several_folds else config.split
-        return config.but(split=split, seed=config.seed + repeat, repeats=1, jobs=1, out=str(Path(config.out or "", name)))
+        return config.but(
+            split=split, seed=config.seed + repeat, repeats=1, jobs=1, out=str(Path(config.out or "", name))
+        )
 
     return [[member(fold, repeat) for repeat in range(config.repeats)] for fold in folds]
 
@@ -108,18 +145,22 @@ def _train_member(members: list[Config], command: str, within_study: Loaded | bo
     train_job(members[index], command, within_study)
 
 
-def _finish_study(config: Config, command: str, launcher: Sequence[str], loaded: Loaded, folds: list[int], folder: RunFolder) -> dict[str, Any]:
-    groups = member_configs(config, folds, len(folds) > 1)
+def train_members(
+    groups: list[list[Config]], config: Config, command: str, launcher: Sequence[str], loaded: Loaded
+) -> list[list[RunFolder]]:
     members = [member for group in groups for member in group]
-    is_here = config.jobs == 1 and not launcher
-    run_jobs(partial(_train_member, members, command, loaded if is_here else True), len(members), "Run", config.jobs, launcher, folder.path)
-    return gather_study(folder, [[RunFolder(Path(member.out or "")) for member in group] for group in groups])
+    task = partial(_train_member, members, command, loaded if config.jobs == 1 and not launcher else True)
+    run_jobs(task, len(members), "Run", config.jobs, launcher, Path(config.out or ""))
+    return [[RunFolder(Path(member.out or "")) for member in group] for group in groups]
 
 
 def gather_study(folder: RunFolder, groups: list[list[RunFolder]]) -> dict[str, Any]:
     runs = [run for group in groups for run in group]
     if failed := [f"  {run.path.name}: {cause}" for run in runs if (cause := failure(run))]:
-        raise RunError(f"{len(failed)} of {counted(len(runs), 'run')} in {folder.path} failed, so the study has no result:\n" + "\n".join(failed[:5]))
+        raise RunError(
+            f"{len(failed)} of {counted(len(runs), 'run')} in {folder.path} failed, so the study has no result:\n"
+            + "\n".join(failed[:5])
+        )
     metrics = study_metrics([[run.metrics() for run in group] for group in groups])
     metrics["runs"] = [[run.path.name for run in group] for group in groups]
     write_json(folder / METRICS, metrics)

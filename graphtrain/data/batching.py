@@ -20,7 +20,7 @@ from graphtrain.schema import TrainSpec
 # Encoded graphs up to this size stay in memory; larger sets are encoded a batch at a time.
 RESIDENT_BYTES = 256 * 2**20
 # `Batch()` inspects signatures on every call to find this class.
-_DataBatch = type(Batch())
+_DataBatch: Any = type(Batch())
 
 
 class GraphDataset(torch.utils.data.Dataset[Data]):
@@ -71,7 +71,9 @@ class GraphDataset(torch.utils.data.Dataset[Data]):
         if self.resident is not None:
             return self.resident, indices
         graph_attr = None if self.graph_attr is None else self.graph_attr[indices]
-        return self.features.encode(self.graphs.take(self.rows[indices]), graph_attr, Counter()), np.arange(len(indices))
+        return self.features.encode(self.graphs.take(self.rows[indices]), graph_attr, Counter()), np.arange(
+            len(indices)
+        )
 
     def __getitem__(self, index: int) -> Data:
         return self.batch(np.array([index])).get_example(0)
@@ -140,7 +142,11 @@ def in_batches(indices: np.ndarray, size: int) -> list[np.ndarray]:
 
 def in_budgets(indices: np.ndarray, data: GraphDataset, nodes: int | None, edges: int | None) -> list[np.ndarray]:
     """Batches as large as the budgets allow. A graph beyond a budget is a batch by itself."""
-    sums = [(offsets(counts[indices]), most) for counts, most in ((data.node_counts, nodes), (data.edge_counts, edges)) if most]
+    sums = [
+        (offsets(counts[indices]), most)
+        for counts, most in ((data.node_counts, nodes), (data.edge_counts, edges))
+        if most
+    ]
     batches, start = [], 0
     while start < len(indices):
         fits = min(int(np.searchsorted(ptr, ptr[start] + most, side="right")) - 1 for ptr, most in sums)

@@ -41,7 +41,9 @@ class Census:
         example = None
         if len(others):
             first = words[0] if len(words) else others[0]
-            example = f"'{text[first]}' in {where}" + ("" if rows is None or rows[first] is None else f", row {rows[first]}")
+            example = f"'{text[first]}' in {where}" + (
+                "" if rows is None or rows[first] is None else f", row {rows[first]}"
+            )
         return cls(int(is_number.sum()), len(vectors), len(words), width, example)
 
     def __add__(self, other: "Census") -> "Census":
@@ -88,8 +90,8 @@ def to_columns(
         else:
             lists, width = frame[name].str.extract_all(_NUMBER), cells.vector_width
             lengths = lists.list.len().fill_null(0).to_numpy()
-            for row in np.flatnonzero((lengths != width) & (lengths > 0)):
-                problems[int(row)] = f"its {name} has {lengths[row]} values where others have {width}"
+            for row in np.flatnonzero((lengths != width) & (lengths > 0)).tolist():
+                problems[row] = f"its {name} has {lengths[row]} values where others have {width}"
             elements = [to_numbers(lists.list.get(i, null_on_oob=True)) for i in range(width)]
             numbers |= vector_columns(name, np.stack(elements, axis=1))
     columns = Columns.of(frame.height, numbers, texts)

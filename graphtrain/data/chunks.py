@@ -81,10 +81,10 @@ def clean(chunk: Chunk, options: ReadOptions) -> Chunk:
         graphs = graphs.take(np.flatnonzero(reasons.is_null().to_numpy()))
 
     listed = len(graphs.edges)
-    graphs = _distinct_edges(replace(graphs, edges=graphs.edges.astype(np.int32)))
+    graphs = _distinct_edges(replace(graphs, edges=graphs.edges.astype(np.int32)), source.weight)
     merged = listed - len(graphs.edges)
     if source.directed is False:
-        graphs = _distinct_edges(_with_reverses(graphs))
+        graphs = _distinct_edges(_with_reverses(graphs), source.weight)
     one_way = _count_one_way(graphs) if source.directed is None else 0
     return Chunk(graphs, chunk.table.with_columns(reasons), source, {}, merged, one_way)
 
@@ -122,7 +122,7 @@ def _edge_keys(graphs: Graphs, reverse: bool = False) -> np.ndarray:
     return end * len(graphs.node) + start if reverse else start * len(graphs.node) + end
 
 
-def _distinct_edges(graphs: Graphs) -> Graphs:
+def _distinct_edges(graphs: Graphs, weight: str | None) -> Graphs:
     """Each edge once, sorted, so that the order of rows in a file cannot change a result."""
     keys = _edge_keys(graphs)
     order = np.argsort(keys, kind="stable")
@@ -132,7 +132,9 @@ def _distinct_edges(graphs: Graphs) -> Graphs:
         features = np.hstack([(graphs.edge.numbers + np.float32(0)).view(np.int32), graphs.edge.codes])
         tied = np.flatnonzero(repeat | np.roll(repeat, -1))
         rows = order[tied]
-        order[tied] = rows[np.lexsort((*features[rows].T, keys[rows]))]
+        # Of a node's self-loops GCN keeps the last, which should not hang on features it never sees.
+        weights = [graphs.edge.number(weight)[rows]] if weight else []
+        order[tied] = rows[np.lexsort((*features[rows].T, *weights, keys[rows]))]
         later = np.flatnonzero(repeat)
         repeat[later] = (features[order[later]] == features[order[later - 1]]).all(axis=1)
     return graphs.take_edges(order[~repeat])

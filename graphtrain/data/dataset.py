@@ -10,17 +10,7 @@ import numpy as np
 import polars as pl
 
 from graphtrain.data.cells import is_blank
-from graphtrain.data.chunks import (
-    ID,
-    NO_NODES,
-    PROBLEM,
-    SPLIT,
-    WHERE,
-    Source,
-    named,
-    plain_name,
-    user_columns,
-)
+from graphtrain.data.chunks import ID, NO_NODES, PROBLEM, SPLIT, WHERE, Source, named, plain_name, user_columns
 from graphtrain.data.graphs import Graphs
 from graphtrain.data.store import Store
 from graphtrain.errors import InputError, counted, listing, suggest
@@ -63,12 +53,7 @@ class Dataset:
 
     @classmethod
     def of(
-        cls,
-        store: Store,
-        name: str,
-        spec: DatasetSpec,
-        task: Task | str = "auto",
-        split_column: str | None = None,
+        cls, store: Store, name: str, spec: DatasetSpec, task: Task | str = "auto", split_column: str | None = None
     ) -> Self:
         """`task` is the kind of task to infer, or the task of a trained model."""
         table = store.content.table
@@ -166,14 +151,18 @@ def _without_blanks(labels: pl.Series) -> pl.Series:
     return labels.clone().scatter(blank.arg_true(), None) if numeric else labels
 
 
-def _label_columns(table: pl.DataFrame, source: Source, wanted: list[str], taken: Iterable[str], name: str) -> list[str]:
+def _label_columns(
+    table: pl.DataFrame, source: Source, wanted: list[str], taken: Iterable[str], name: str
+) -> list[str]:
     columns = user_columns(table)
     free = [column for column in columns if column not in named(columns, taken)]
     usable = [c for c in free if plain_name(c).split("_")[-1] not in _BOOKKEEPING and table[c].count()]
     if wanted == ["all"] and "all" not in columns and usable:
         return usable
     if wanted:
-        found = [[n] if n in columns else named(columns, [n]) or [find_column(n, columns, "dataset.label")] for n in wanted]
+        found = [
+            [n] if n in columns else named(columns, [n]) or [find_column(n, columns, "dataset.label")] for n in wanted
+        ]
         return list(dict.fromkeys(column for matches in found for column in matches))
     if source.labels:
         return source.labels

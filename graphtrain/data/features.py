@@ -70,7 +70,7 @@ class Features:
         if empty := [n for n in (*node_names, *graphs.edge.names) if n not in node.names + edge.names]:
             log.info("Left out, since empty in every training graph: %s", listing(empty))
         node_count, edge_count = (int(sizes.sum()) for sizes in graphs.sizes(rows))
-        node, edge = _without_ids(node, node_count, categorical), _without_ids(edge, edge_count, categorical)
+        node, edge = (_without_ids(node, node_count, categorical), _without_ids(edge, edge_count, categorical))
         degree = walks = graph = None
         if not node.names:
             degree = Encoder.fit(degree_columns(block) for _, block in graphs.blocks(rows))
@@ -145,7 +145,9 @@ def report_tally(tally: Tally) -> None:
 def _without_ids(encoder: Encoder, rows: int, categorical: list[str]) -> Encoder:
     ids = [name for name, values in encoder.categories.items() if len(values) > max(100, 0.9 * rows)]
     if ids := [name for name in ids if not named([name], categorical)]:
-        log.info("Left out, since nearly every value differs, as ids do (dataset.categorical keeps them): %s", listing(ids))
+        log.info(
+            "Left out, since nearly every value differs, as ids do (dataset.categorical keeps them): %s", listing(ids)
+        )
     return Encoder(encoder.numbers, {k: v for k, v in encoder.categories.items() if k not in ids})
 
 

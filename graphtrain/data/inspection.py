@@ -45,7 +45,12 @@ def statistics(data: Dataset) -> dict[str, Any]:
     return {
         "nodes_per_graph": _spread(nodes),
         "edges_per_graph": _spread(edges),
-        "degree": {"min": int(present[0]), "median": median, "mean": float(edges.sum() / nodes.sum()), "max": int(present[-1])},
+        "degree": {
+            "min": int(present[0]),
+            "median": median,
+            "mean": float(edges.sum() / nodes.sum()),
+            "max": int(present[-1]),
+        },
         "class_counts": class_counts(data),
         "node_features": _kinds(data.graphs.node),
         "edge_features": _kinds(data.graphs.edge),
@@ -61,20 +66,34 @@ def class_counts(data: Dataset) -> dict[str, Any]:
     if not task.multilabel:
         return dict(zip(task.classes, np.bincount(targets, minlength=task.width).tolist(), strict=True))
     states = {"positive": 1, "negative": 0, "missing": MISSING}
-    return {name: {state: int((targets[:, i] == code).sum()) for state, code in states.items()} for i, name in enumerate(task.labels)}
+    return {
+        name: {state: int((targets[:, i] == code).sum()) for state, code in states.items()}
+        for i, name in enumerate(task.labels)
+    }
 
 
 def _spread(values: np.ndarray) -> dict[str, float]:
-    return {"min": int(values.min()), "median": float(np.median(values)), "mean": float(values.mean()), "max": int(values.max())}
+    return {
+        "min": int(values.min()),
+        "median": float(np.median(values)),
+        "mean": float(values.mean()),
+        "max": int(values.max()),
+    }
 
 
 def _kinds(columns: Columns) -> dict[str, str]:
-    return dict.fromkeys(columns.number_names, "number") | {name: f"{len(values)} categories" for name, values in columns.categories.items()}
+    return dict.fromkeys(columns.number_names, "number") | {
+        name: f"{len(values)} categories" for name, values in columns.categories.items()
+    }
 
 
 def findings(data: Dataset, splits: list[Split], graph_features: list[str], unused_columns: bool) -> list[Finding]:
     """`unused_columns` also checks the columns of the graph table that are not features."""
-    return [*_duplicates(data, splits), *_single_classes(data, splits), *_giveaways(data, splits[0].train, graph_features, unused_columns)]
+    return [
+        *_duplicates(data, splits),
+        *_single_classes(data, splits),
+        *_giveaways(data, splits[0].train, graph_features, unused_columns),
+    ]
 
 
 def _duplicates(data: Dataset, splits: list[Split]) -> Iterator[Finding]:
@@ -82,7 +101,9 @@ def _duplicates(data: Dataset, splits: list[Split]) -> Iterator[Finding]:
     seen = [np.isin(family[split.test], family[split.train]) for split in splits]
     if count := sum(int(mask.sum()) for mask in seen):
         total = sum(map(len, seen))
-        example = next(data.ids[int(split.test[mask][0])] for split, mask in zip(splits, seen, strict=True) if mask.any())
+        example = next(
+            data.ids[int(split.test[mask][0])] for split, mask in zip(splits, seen, strict=True) if mask.any()
+        )
         yield Finding(
             f"Identical graphs across splits: {count:,} of {total:,} test graphs (such as {example}) are also in "
             "training, by Weisfeiler-Lehman hash, so the test score may flatter",
@@ -96,7 +117,8 @@ def _duplicates(data: Dataset, splits: list[Split]) -> Iterator[Finding]:
     if count := int(sizes[conflicting].sum()):
         examples = data.ids.gather(np.flatnonzero(family == conflicting.argmax()))
         yield Finding(
-            f"Conflicting labels: {counted(count, 'graph')} (such as {listing(examples, 3)}) are identical to a graph with another label",
+            f"Conflicting labels: {counted(count, 'graph')} (such as {listing(examples, 3)}) are identical to a graph "
+            "with another label",
             count >= _SERIOUS_SHARE * len(data),
         )
 
@@ -105,18 +127,32 @@ def _single_classes(data: Dataset, splits: list[Split]) -> Iterator[Finding]:
     for part in PARTS:
         for i, split in enumerate(splits):
             targets = data.targets[getattr(split, part)].reshape(-1, len(data.task.labels)).T
-            lone = [name for name, values in zip(data.task.labels, targets, strict=True) if len(set(values.tolist()) - {MISSING}) < 2]
+            lone = [
+                name
+                for name, values in zip(data.task.labels, targets, strict=True)
+                if len(set(values.tolist()) - {MISSING}) < 2
+            ]
             if lone:
                 fold = f" of fold {i}" if len(splits) > 1 else ""
-                yield Finding(f"The {part} split{fold} has one class only in {listing(lone, 4)}, so its scores say little", True)
+                yield Finding(
+                    f"The {part} split{fold} has one class only in {listing(lone, 4)}, so its scores say little", True
+                )
                 break
 
 
 def _giveaways(data: Dataset, train: np.ndarray, graph_features: list[str], unused_columns: bool) -> Iterator[Finding]:
-    columns = [c for c in user_columns(data.table) if c not in data.task.labels and (unused_columns or named([c], graph_features))]
+    columns = [
+        c
+        for c in user_columns(data.table)
+        if c not in data.task.labels and (unused_columns or named([c], graph_features))
+    ]
     for label, targets in zip(data.task.labels, data.targets.reshape(len(data), -1).T, strict=True):
         order = np.random.default_rng(0).permutation(train)
-        classes = [order[targets[order] == value][:_SAMPLE_PER_CLASS] for value in np.unique(targets[train]) if value != MISSING]
+        classes = [
+            order[targets[order] == value][:_SAMPLE_PER_CLASS]
+            for value in np.unique(targets[train])
+            if value != MISSING
+        ]
         classes = [members for members in classes if len(members) >= _LEAST_PER_CLASS]
         if len(classes) < 2:
             continue
@@ -130,7 +166,10 @@ def _giveaways(data: Dataset, train: np.ndarray, graph_features: list[str], unus
             continue
         for (kind, name), summary in _feature_summaries(data, sample).items():
             if _predicts(summary, targets[sample]):
-                yield Finding(f"The {kind} feature {name} gives the label away. If it should not, set dataset.ignore=[{name}]", True)
+                yield Finding(
+                    f"The {kind} feature {name} gives the label away. If it should not, set dataset.ignore=[{name}]",
+                    True,
+                )
 
 
 def _as_ordinal(column: pl.Series) -> np.ndarray:
@@ -148,7 +187,9 @@ def _feature_summaries(data: Dataset, sample: np.ndarray) -> dict[tuple[str, str
             for name, values in zip(columns.names, (*columns.numbers.T, *columns.codes.T), strict=True):
                 summary = np.full((len(block), 2), np.nan)
                 if filled.any():
-                    summary[filled] = np.stack([bound.reduceat(values, ptr[:-1][filled]) for bound in (np.fmin, np.fmax)], axis=1)
+                    summary[filled] = np.stack(
+                        [bound.reduceat(values, ptr[:-1][filled]) for bound in (np.fmin, np.fmax)], axis=1
+                    )
                 pieces.setdefault((kind, name), []).append(summary)
     return {key: np.concatenate(summaries) for key, summaries in pieces.items()}
 

@@ -14,11 +14,7 @@ from graphtrain.files import read_json, write_json
 from graphtrain.schema import SplitSpec
 
 PARTS = ("train", "val", "test")
-PART_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
+PART_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,9 @@ def complete(data: Dataset, spec: SplitSpec, train: np.ndarray, val: np.ndarray,
         train, val = _Divider(data, spec.but(column=None)).hold_out(np.sort(train), spec.val)
     for part, indices in zip(PARTS, (train, val, test), strict=True):
         if not len(indices):
-            raise InputError(f"split={spec.method} leaves no {part} graphs in {data.name}. Add data, or change the split.")
+            raise InputError(
+                f"split={spec.method} leaves no {part} graphs in {data.name}. Add data, or change the split."
+            )
     return Split(np.sort(train), np.sort(val), np.sort(test))
 
 

@@ -15,15 +15,7 @@ from graphtrain.data.chunks import Chunk, Source
 from graphtrain.data.graphs import Columns, Graphs, offsets
 from graphtrain.errors import InputError, listing
 from graphtrain.events import log, progress
-from graphtrain.files import (
-    cache_folder,
-    check_format,
-    file_digest,
-    json_digest,
-    read_json,
-    write_json,
-    writing,
-)
+from graphtrain.files import cache_folder, check_format, file_digest, json_digest, read_json, write_json, writing
 
 STORE_FORMAT = 1
 _ARRAYS = {

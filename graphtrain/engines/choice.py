@@ -19,7 +19,9 @@ from graphtrain.tasks import Task
 _SMALL_STEP = 2e7
 
 
-def choose_engine(wanted: str, network: nn.Module, task: Task, device: torch.device, training: TrainSpec | None = None, ranks: int = 1) -> Engine:
+def choose_engine(
+    wanted: str, network: nn.Module, task: Task, device: torch.device, training: TrainSpec | None = None, ranks: int = 1
+) -> Engine:
     """Without `training`, an engine for scoring alone."""
     where = describe_device(device)
     try:
@@ -58,6 +60,10 @@ def _fast_program(network: nn.Module, training: TrainSpec | None, ranks: int) ->
 
 def hint_at_cpu(engine: Engine, node_counts: np.ndarray, batch_size: int) -> None:
     if isinstance(engine, GpuEngine) and not engine.capture:
-        products = sum(op.out.width * op.source.width for op in engine.program.ops if op.kind == "dense" and op.source and not op.out.of_graphs)
+        products = sum(
+            op.out.width * op.source.width
+            for op in engine.program.ops
+            if op.kind == "dense" and op.source and not op.out.of_graphs
+        )
         if products * node_counts.mean() * batch_size < _SMALL_STEP:
             log.info("Hint: these batches are small for a GPU, so device=cpu may be faster")

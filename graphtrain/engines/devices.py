@@ -14,7 +14,9 @@ def resolve_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise InputError(f"device={name} is not valid. {suggest(name.replace('gpu', 'cuda'), ['auto', 'cpu', 'cuda', 'cuda:1'])}")
+        raise InputError(
+            f"device={name} is not valid. {suggest(name.replace('gpu', 'cuda'), ['auto', 'cpu', 'cuda', 'cuda:1'])}"
+        )
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -22,7 +24,9 @@ def resolve_device(name: str) -> torch.device:
         raise InputError(f"device={name} needs a GPU, but {cause}. Use device=cpu, or run `graphtrain doctor`.")
     index = torch.device(name).index or 0
     if index >= torch.cuda.device_count():
-        raise InputError(f"device={name} does not exist: torch finds {counted(torch.cuda.device_count(), 'GPU')}, counted from 0.")
+        raise InputError(
+            f"device={name} does not exist: torch finds {counted(torch.cuda.device_count(), 'GPU')}, counted from 0."
+        )
     return torch.device("cuda", index)
 
 

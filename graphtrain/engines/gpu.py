@@ -77,10 +77,14 @@ class GpuEngine(ReferenceEngine):
             return to_device(rows, self.device)
 
         rates = to_device(np.array([step.lr for step in steps], dtype=np.float32), self.device)
-        plan = Inputs(table(located, NO_GRAPH), table(data.targets[indices], 0), table(self.training.weights[indices], 0), rates)
+        plan = Inputs(
+            table(located, NO_GRAPH), table(data.targets[indices], 0), table(self.training.weights[indices], 0), rates
+        )
         self._loss.zero_()
         for i, batch in enumerate(batches):
-            shape = Shape(places.shape[1], bucket(int(data.node_counts[batch].sum())), bucket(int(data.edge_counts[batch].sum())))
+            shape = Shape(
+                places.shape[1], bucket(int(data.node_counts[batch].sum())), bucket(int(data.edge_counts[batch].sum()))
+            )
             inputs = Inputs(*(column[i] for column in plan))
             # A capture holds addresses, so the graphs must stay where they are.
             if self.capture and graphs is self._resident:

@@ -41,12 +41,20 @@ class DeviceGraphs:
 
     def __init__(self, encoded: Encoded, device: torch.device) -> None:
         def upload(array: np.ndarray | None) -> Any:
-            return None if array is None else to_device(np.concatenate([array, np.zeros((1, *array.shape[1:]), array.dtype)]), device)
+            return (
+                None
+                if array is None
+                else to_device(np.concatenate([array, np.zeros((1, *array.shape[1:]), array.dtype)]), device)
+            )
 
         self.device = device
-        self.node_starts, self.node_counts = upload(encoded.node_ptr[:-1]), upload(np.diff(encoded.node_ptr))
-        self.edge_starts, self.edge_counts = upload(encoded.edge_ptr[:-1]), upload(np.diff(encoded.edge_ptr))
-        self.edges, self.edge_weight, self.graph_attr = upload(encoded.edges), upload(encoded.edge_weight), upload(encoded.graph_attr)
+        self.node_starts, self.node_counts = (upload(encoded.node_ptr[:-1]), upload(np.diff(encoded.node_ptr)))
+        self.edge_starts, self.edge_counts = (upload(encoded.edge_ptr[:-1]), upload(np.diff(encoded.edge_ptr)))
+        self.edges, self.edge_weight, self.graph_attr = (
+            upload(encoded.edges),
+            upload(encoded.edge_weight),
+            upload(encoded.graph_attr),
+        )
         self.sparse = {
             name: (upload(rows.slots), upload(rows.values), rows.width)
             for name, rows in (("x", encoded.x), ("edge_attr", encoded.edge_attr))
@@ -73,12 +81,24 @@ class DeviceGraphs:
         owners, nodes, begins = self._rows(self.node_starts[graphs], counts, shape.nodes)
         edge_owners, edges, _ = self._rows(self.edge_starts[graphs], self.edge_counts[graphs], shape.edges)
         is_edge = edges >= 0
-        source, target = torch.where(is_edge[:, None], self.edges[edges] + begins[edge_owners, None], shape.nodes - 1).unbind(1)
+        source, target = torch.where(
+            is_edge[:, None], self.edges[edges] + begins[edge_owners, None], shape.nodes - 1
+        ).unbind(1)
         weights = is_edge.float() if self.edge_weight is None else self.edge_weight[edges]
         graph_attr = None if self.graph_attr is None else self.graph_attr[graphs]
         x = self._dense("x", nodes)
         assert x is not None
-        return PaddedBatch(x, (nodes >= 0).float()[:, None], owners, counts, source, target, weights, self._dense("edge_attr", edges), graph_attr)
+        return PaddedBatch(
+            x,
+            (nodes >= 0).float()[:, None],
+            owners,
+            counts,
+            source,
+            target,
+            weights,
+            self._dense("edge_attr", edges),
+            graph_attr,
+        )
 
 
 @dataclass(frozen=True)
@@ -128,7 +148,9 @@ def _apply(op: Op, x: Tensor, batch: PaddedBatch, own: Tensor, factors: Tensor) 
     weight: Any = op.weight
     match op.kind:
         case "embed" | "dense":
-            columns = weight if x.shape[1] == weight.shape[1] else weight[:, op.first_column : op.first_column + x.shape[1]]
+            columns = (
+                weight if x.shape[1] == weight.shape[1] else weight[:, op.first_column : op.first_column + x.shape[1]]
+            )
             return functional.linear(x, columns, op.bias)
         case "aggregate":
             start = own * x if op.bias is None else torch.addcmul(op.bias, own, x)
@@ -167,7 +189,10 @@ def _masked_batch_norm(norm: Any, x: Tensor, mask: Tensor) -> Tensor:
     variance = ((x - mean) * mask).square().sum(0) / count
     # As in PyG, a batch of one row falls back on the running statistics.
     is_batch = count > 1
-    used_mean, used_variance = torch.where(is_batch, mean, norm.running_mean), torch.where(is_batch, variance, norm.running_var)
+    used_mean, used_variance = (
+        torch.where(is_batch, mean, norm.running_mean),
+        torch.where(is_batch, variance, norm.running_var),
+    )
     with torch.no_grad():
         norm.running_mean.lerp_(mean, is_batch * norm.momentum)
         norm.running_var.lerp_(variance * count / (count - 1).clamp(min=1), is_batch * norm.momentum)

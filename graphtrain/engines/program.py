@@ -9,9 +9,28 @@ from torch_geometric import nn as geometric
 from graphtrain.models.network import Block, Network
 
 # How each layer weighs a node's neighbours and the node itself.
-AGGREGATIONS = {"gcn": "gcn", "gin": "sum_with_self", "gine": "sum_with_self", "sage": "mean", "graphconv": "sum", "mlp": "none"}
+AGGREGATIONS = {
+    "gcn": "gcn",
+    "gin": "sum_with_self",
+    "gine": "sum_with_self",
+    "sage": "mean",
+    "graphconv": "sum",
+    "mlp": "none",
+}
 _POOLS = {"mean": ["mean"], "add": ["add"], "max": ["max"], "mean_add_max": ["mean", "add", "max"]}
-Kind = Literal["embed", "dense", "aggregate", "edge_aggregate", "batch_norm", "layer_norm", "dropout", "add", "pool", "spread", "graph_attr"]
+Kind = Literal[
+    "embed",
+    "dense",
+    "aggregate",
+    "edge_aggregate",
+    "batch_norm",
+    "layer_norm",
+    "dropout",
+    "add",
+    "pool",
+    "spread",
+    "graph_attr",
+]
 
 
 class Unsupported(Exception):
@@ -63,7 +82,11 @@ def trace(network: nn.Module) -> Program:
     if not isinstance(network, Network):
         raise Unsupported("the network is your own")
     spec = network.spec
-    for key, value, covered in (("layer", spec.layer, AGGREGATIONS), ("pool", network.pool_name, _POOLS), ("norm", spec.norm, ("none", "batch", "layer"))):
+    for key, value, covered in (
+        ("layer", spec.layer, AGGREGATIONS),
+        ("pool", network.pool_name, _POOLS),
+        ("norm", spec.norm, ("none", "batch", "layer")),
+    ):
         if value not in covered:
             raise Unsupported(f"the fast engine has no {value} {key}")
     tracer = _Tracer()
@@ -75,10 +98,16 @@ def trace(network: nn.Module) -> Program:
         states.append(x)
         if i < len(network.virtual_node):
             heard = tracer.pool(x, "mean")
-            shared = tracer.perceptron([heard if shared is None else tracer.add(heard, shared)], network.virtual_node[i])
+            shared = tracer.perceptron(
+                [heard if shared is None else tracer.add(heard, shared)], network.virtual_node[i]
+            )
             x = tracer.emit("spread", x.width, False, source=shared, addend=x)
-    pooled = [tracer.pool(state, mode) for mode in _POOLS[network.pool_name] for state in (states if spec.jumping_knowledge else states[-1:])]
-    extra = network.head[0].in_features - network.pooled_width
+    pooled = [
+        tracer.pool(state, mode)
+        for mode in _POOLS[network.pool_name]
+        for state in (states if spec.jumping_knowledge else states[-1:])
+    ]
+    extra = network.widths.graph
     tracer.perceptron([*pooled, *([tracer.emit("graph_attr", extra, True)] if extra else [])], network.head)
     return Program(tracer.ops, AGGREGATIONS[spec.layer], pooled)
 
@@ -98,7 +127,9 @@ class _Tracer:
 
     def linear(self, source: Value | None, layer: Any, **fields: Any) -> Value:
         fields = {"source": source, "weight": layer.weight, "bias": layer.bias} | fields
-        return self.emit("dense" if source else "embed", len(layer.weight), source is not None and source.of_graphs, **fields)
+        return self.emit(
+            "dense" if source else "embed", len(layer.weight), source is not None and source.of_graphs, **fields
+        )
 
     def relu(self) -> None:
         self.ops[-1] = replace(self.ops[-1], relu=True)
@@ -108,7 +139,13 @@ class _Tracer:
 
     def norm(self, source: Value, module: nn.Module) -> Value:
         norm: Any = getattr(module, "module", module)
-        return self.like("layer_norm" if isinstance(norm, nn.LayerNorm) else "batch_norm", source, weight=norm.weight, bias=norm.bias, detail=norm)
+        return self.like(
+            "layer_norm" if isinstance(norm, nn.LayerNorm) else "batch_norm",
+            source,
+            weight=norm.weight,
+            bias=norm.bias,
+            detail=norm,
+        )
 
     def add(self, source: Value, addend: Value) -> Value:
         return self.like("add", source, addend=addend)
@@ -138,10 +175,14 @@ class _Tracer:
             return self.like("aggregate", self.linear(x, conv.lin), bias=conv.bias)
         assert x is not None
         if isinstance(conv, geometric.GINEConv):
-            return self.perceptron([self.like("edge_aggregate", x, weight=conv.lin.weight, bias=conv.lin.bias)], conv.nn)
+            return self.perceptron(
+                [self.like("edge_aggregate", x, weight=conv.lin.weight, bias=conv.lin.bias)], conv.nn
+            )
         if isinstance(conv, geometric.GINConv):
             return self.perceptron([self.like("aggregate", x)], conv.nn)
-        neighbours, root = (conv.lin_l, conv.lin_r) if isinstance(conv, geometric.SAGEConv) else (conv.lin_rel, conv.lin_root)
+        neighbours, root = (
+            (conv.lin_l, conv.lin_r) if isinstance(conv, geometric.SAGEConv) else (conv.lin_rel, conv.lin_root)
+        )
         return self.linear(x, root, addend=self.linear(self.like("aggregate", x), neighbours))
 
     def block(self, x: Value | None, block: Block) -> Value:

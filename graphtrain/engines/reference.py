@@ -26,7 +26,9 @@ class ReferenceEngine(Engine):
     def infer(self, data: GraphDataset, indices: np.ndarray, spec: EvalSpec, embeddings: bool = False) -> Outputs:
         if embeddings and not isinstance(self.network, Network):
             raise InputError("--embeddings needs the built-in backbone, and this model is a network of your own.")
-        is_small = data.node_counts[indices].sum() <= FULL_BATCH_NODES and data.edge_counts[indices].sum() <= FULL_BATCH_EDGES
+        is_small = (
+            data.node_counts[indices].sum() <= FULL_BATCH_NODES and data.edge_counts[indices].sum() <= FULL_BATCH_EDGES
+        )
         size = len(indices) if spec.mode == "full" or (spec.mode == "auto" and is_small) else spec.batch_size or 32
         self.network.eval()
         while True:
@@ -38,7 +40,11 @@ class ReferenceEngine(Engine):
                 if size == 1:
                     raise RunError("Out of memory on a single graph. Use a smaller model, or device=cpu.") from error
             size = (min(size, len(indices)) + 1) // 2
-            log.warning("Out of memory in evaluation: trying batches of %d. Set eval.mode=accumulate and eval.batch_size to start there", size)
+            log.warning(
+                "Out of memory in evaluation: trying batches of %d. "
+                "Set eval.mode=accumulate and eval.batch_size to start there",
+                size,
+            )
 
     @torch.no_grad()
     def _infer(self, data: GraphDataset, batches: list[np.ndarray], embeddings: bool) -> Outputs:
@@ -87,7 +93,10 @@ class ReferenceEngine(Engine):
                 own, factor = self._share(indices)
                 weights = torch.from_numpy(training.weights[own] * (factor / step_weight))
                 if self.device.type != "cpu":
-                    batch, weights = batch.to(self.device, non_blocking=True), weights.to(self.device, non_blocking=True)
+                    batch, weights = (
+                        batch.to(self.device, non_blocking=True),
+                        weights.to(self.device, non_blocking=True),
+                    )
                 with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
                     logits = self.network(batch)
                 loss = (self.task.losses(logits.float(), batch.y) * weights).sum()
@@ -97,7 +106,7 @@ class ReferenceEngine(Engine):
         return total
 
     def _update(self, lr: float | Tensor) -> None:
-        optimizer, scaler, clip = self.training.optimizer, self.training.scaler, self.training.spec.grad_clip
+        optimizer, scaler, clip = (self.training.optimizer, self.training.scaler, self.training.spec.grad_clip)
         optimizer.param_groups[0]["lr"] = lr
         if clip is not None:
             if scaler:

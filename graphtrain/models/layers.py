@@ -47,7 +47,9 @@ def _gin(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
 
 
 def _gat(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
-    return geometric.GATConv(width, spec.hidden // spec.heads, spec.heads, edge_dim=widths.edge or None, add_self_loops=False)
+    return geometric.GATConv(
+        width, spec.hidden // spec.heads, spec.heads, edge_dim=widths.edge or None, add_self_loops=False
+    )
 
 
 def _gps(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:

@@ -26,7 +26,9 @@ class Block(nn.Module):
         self.conv = layer.build(width, spec, widths)
         self.norm = _norm(spec)
         self.dropout = nn.Dropout(spec.dropout)
-        self.feed_forward = _perceptron([spec.hidden, 2 * spec.hidden, spec.hidden], spec.dropout) if spec.feed_forward else None
+        self.feed_forward = (
+            _perceptron([spec.hidden, 2 * spec.hidden, spec.hidden], spec.dropout) if spec.feed_forward else None
+        )
 
     def forward(self, x: Tensor, inputs: dict[str, Tensor], batch: Batch) -> Tensor:
         out = self.conv(x, **inputs)
@@ -43,18 +45,21 @@ class Block(nn.Module):
 class Network(nn.Module):
     def __init__(self, spec: ModelSpec, pool: str, widths: Widths, outputs: int) -> None:
         super().__init__()
-        self.spec, self.pool_name, self.layer = spec, pool, find_layer(spec.layer)
+        self.spec, self.pool_name, self.widths, self.layer = spec, pool, widths, find_layer(spec.layer)
         # The canonical GCN and the MLP read the features directly, unless a sum needs equal widths.
         direct = spec.layer in ("gcn", "mlp") and not spec.residual
         self.project = None if direct else nn.Linear(widths.node, spec.hidden)
         self.blocks = nn.ModuleList(
-            Block(self.layer, widths.node if direct and i == 0 else spec.hidden, spec, widths) for i in range(spec.layers)
+            Block(self.layer, widths.node if direct and i == 0 else spec.hidden, spec, widths)
+            for i in range(spec.layers)
         )
         self.virtual_node = nn.ModuleList(
             _perceptron([spec.hidden] * 3, spec.dropout) for _ in range(spec.layers - 1 if spec.virtual_node else 0)
         )
         self.pool, self.pooled_width = build_pool(pool, spec.hidden * (spec.layers if spec.jumping_knowledge else 1))
-        self.head = _perceptron([self.pooled_width + widths.graph, *[spec.hidden] * (spec.head_layers - 1), outputs], spec.dropout)
+        self.head = _perceptron(
+            [self.pooled_width + widths.graph, *[spec.hidden] * (spec.head_layers - 1), outputs], spec.dropout
+        )
 
     def embed(self, batch: Batch) -> Tensor:
         """[graphs, pooled width]"""
@@ -62,7 +67,9 @@ class Network(nn.Module):
         inputs = {name: batch[name] for name in self.layer.inputs if name in batch}
         if self.layer.wants_self_loops:
             edges = utils.remove_self_loops(batch.edge_index, inputs.get("edge_attr"))
-            inputs["edge_index"], inputs["edge_attr"] = utils.add_self_loops(*edges, fill_value="mean", num_nodes=len(x))
+            inputs["edge_index"], inputs["edge_attr"] = utils.add_self_loops(
+                *edges, fill_value="mean", num_nodes=len(x)
+            )
         states, shared = [], None
         for i, block in enumerate(self.blocks):
             x = block(x, inputs, batch)

@@ -12,7 +12,9 @@ _COMMA_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$"
 _SPACES = r"[ \u00a0\u202f']"
 
 
-def with_decimal_points(frame: pl.DataFrame, columns: list[str], delimiter: str, decimal: str | None, file: str) -> pl.DataFrame:
+def with_decimal_points(
+    frame: pl.DataFrame, columns: list[str], delimiter: str, decimal: str | None, file: str
+) -> pl.DataFrame:
     """`columns` with their numbers in plain form. A number that reads two ways is an error."""
     for name in columns:
         if frame[name].str.contains("\u2212", literal=True).any():

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -47,7 +48,9 @@ def cells(path: Path, encoding: str | None, delimiter: str, width: int, skip_lin
         if '"' in block or block.count(delimiter) != count * (width - 1):
             break
         try:
-            frame = pl.read_csv(block.encode(), has_header=False, separator=delimiter, schema=schema, raise_if_empty=False)
+            frame = pl.read_csv(
+                block.encode(), has_header=False, separator=delimiter, schema=schema, raise_if_empty=False
+            )
         except pl.exceptions.PolarsError:
             break
         if frame.height != count:
@@ -79,7 +82,7 @@ def cells(path: Path, encoding: str | None, delimiter: str, width: int, skip_lin
             rows.append([start, *row[:width]])
 
 
-def _reader(lines: Iterator[str], delimiter: str, strict: bool) -> "csv._reader":
+def _reader(lines: Iterator[str], delimiter: str, strict: bool) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), text.BLOCK_CHARACTERS))
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 

@@ -36,7 +36,8 @@ def locate(name: str, url: str | None) -> Path:
             except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
                 folder = f"{root} (GRAPHTRAIN_DATA)" if root else "a folder named by GRAPHTRAIN_DATA"
                 raise InputError(
-                    f"Cannot download {name}: {getattr(error, 'reason', error)}. Check the name, or get {url} some other "
+                    f"Cannot download {name}: {getattr(error, 'reason', error)}. "
+                    f"Check the name, or get {url} some other "
                     f"way and save it as {target}, or as {target.name} in {folder}."
                 ) from error
     return target

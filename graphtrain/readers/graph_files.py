@@ -59,7 +59,10 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
             table = table.with_columns(pl.Series("folder" if has_label else "label", [name.parts[0] for name in names]))
         return table
 
-    entries = (({ID: name.as_posix(), WHERE: str(file)}, _parse(file, options)) for file, name in zip(files, names, strict=True))
+    entries: Iterable[Entry] = (
+        ({ID: name.as_posix(), WHERE: str(file)}, _parse(file, options))
+        for file, name in zip(files, names, strict=True)
+    )
     formats = {".graphml": "GraphML", ".gml": "GML", ".gexf": "GEXF", ".json": "node-link JSON"}
     return pack(entries, formats[suffix(files[0])], options, scratch, labelled)
 
@@ -80,7 +83,9 @@ def _parse(path: Path, options: ReadOptions) -> Any:
                 return _with_defaults(nx.read_gexf(io.StringIO(content)))
             if suffix(path) == ".gml":
                 # As a multigraph, repeated edges are counted by us and not refused.
-                return nx.parse_gml(re.sub(r"graph\s*\[(?![^\[]*multigraph)", "graph [ multigraph 1 ", content, count=1), label="id")
+                return nx.parse_gml(
+                    re.sub(r"graph\s*\[(?![^\[]*multigraph)", "graph [ multigraph 1 ", content, count=1), label="id"
+                )
             return _node_link(json.loads(content))
     except RecursionError:
         return "it is nested too deeply"
@@ -130,7 +135,9 @@ class _Attributes:
 
     def finish(self) -> Rows:
         # What the file declares as text is a category, even if it reads "2".
-        self.rows.categorical += [name for name in self.rows.census if name not in self.measured and name not in ROLES["weight"]]
+        self.rows.categorical += [
+            name for name in self.rows.census if name not in self.measured and name not in ROLES["weight"]
+        ]
         return self.rows
 
 
@@ -154,7 +161,11 @@ def pack(
                 rows.append(row)
                 continue
             directions[graph.is_directed()] = row[WHERE]
-            own = {str(k).lstrip("_"): v for k, v in graph.graph.items() if not isinstance(v, dict) and k not in ("nodes", "links", "edges")}
+            own = {
+                str(k).lstrip("_"): v
+                for k, v in graph.graph.items()
+                if not isinstance(v, dict) and k not in ("nodes", "links", "edges")
+            }
             labels = label_cells(own.pop("y")) if "y" in own else {}
             cells = {name: cell_text(value) for name, value in own.items()} | labels
             rows.append(cells | {ID: cells.get("graph_id") or cells.get("id")} | row)
@@ -163,11 +174,18 @@ def pack(
                 nodes.add({GRAPH: position, NODE: index[node]}, attributes)
             for start, end, attributes in graph.edges(data=True):
                 edges.add({GRAPH: position, SOURCE: index[start], TARGET: index[end]}, attributes)
-            names = {name for name in names if _all_differ([value for _, value in graph.nodes(data=name) if value is not None])}
+            names = {
+                name
+                for name in names
+                if _all_differ([value for _, value in graph.nodes(data=name) if value is not None])
+            }
         nodes.flush()
         edges.flush()
     if len(directions) > 1 and options.directed is None:
-        raise InputError(f"{directions[True]} is directed and {directions[False]} is not. Make them alike, or set dataset.directed=false.")
+        raise InputError(
+            f"{directions[True]} is directed and {directions[False]} is not. "
+            "Make them alike, or set dataset.directed=false."
+        )
     for name in names & nodes.rows.census.keys():
         del nodes.rows.census[name]
         nodes.rows.left_out[name] = None
@@ -175,7 +193,9 @@ def pack(
     table = labelled(text_table(rows))
     weights = named(edges.rows.census, [options.columns.weight] if options.columns.weight else ROLES["weight"])
     labels_found = [name for name in table.columns if name.startswith("y[")]
-    source = Source(format_name, True in directions, labels_found, weights[0] if weights else None, has_empty_cells=True)
+    source = Source(
+        format_name, True in directions, labels_found, weights[0] if weights else None, has_empty_cells=True
+    )
     first = 0
     for chunk in assemble(table, nodes.finish(), edges.finish(), source):
         chunk.problems.update({p - first: why for p, why in problems.items() if 0 <= p - first < chunk.table.height})

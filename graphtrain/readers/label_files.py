@@ -66,7 +66,13 @@ def with_labels(table: pl.DataFrame, path: Path, options: ReadOptions) -> pl.Dat
     for row, (key, line) in enumerate(labels.select(keys[0], ROW).rows()):
         matches = spellings.get((key or "").replace("\\", "/"), [])
         if len(matches) != 1 or rows[matches[0]] is not None:
-            why = "no graph" if not matches else "several graphs" if len(matches) > 1 else "a graph that has a row already"
+            why = (
+                "no graph"
+                if not matches
+                else "several graphs"
+                if len(matches) > 1
+                else "a graph that has a row already"
+            )
             raise InputError(f"{sheet.name}, row {line} labels '{key}', which names {why}. Correct that row.")
         rows[matches[0]] = row
     ordered = labels.drop(ROW).select(pl.all().gather(pl.Series(rows, dtype=pl.Int64)))
@@ -76,6 +82,7 @@ def with_labels(table: pl.DataFrame, path: Path, options: ReadOptions) -> pl.Dat
 def joined_in_order(table: pl.DataFrame, labels: pl.DataFrame, path: Path) -> pl.DataFrame:
     if labels.height != table.height:
         raise InputError(
-            f"{path} has {labels.height:,} labels for {table.height:,} graphs (the first is {table[WHERE][0]}). Give each graph one label."
+            f"{path} has {labels.height:,} labels for {table.height:,} graphs (the first is {table[WHERE][0]}). "
+            "Give each graph one label."
         )
     return table.with_columns(labels)

@@ -27,7 +27,11 @@ def _files(path: Path, options: ReadOptions) -> tuple[list[Path], list[Path]]:
     # Beside one of several stacks, its own labels are those that share its name.
     namesakes = [file for file in beside if file.name.startswith((f"{path.stem}.", f"{path.stem}_")) and path.is_file()]
     labels = find_label_file(namesakes, options) or find_label_file(beside, options, only_table_counts=path.is_dir())
-    return [file for file in arrays if file == path or not ("label" in file.name.lower() or file.stem == "y" or file in labels)], labels
+    return [
+        file
+        for file in arrays
+        if file == path or not ("label" in file.name.lower() or file.stem == "y" or file in labels)
+    ], labels
 
 
 def claim(path: Path, options: ReadOptions) -> list[Path]:
@@ -46,10 +50,14 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     # The rows of a correlation matrix say more about a node than its degree does.
     first = np.asarray(matrices[0], dtype=np.float64)
     is_correlation = bool(np.allclose(first.diagonal(), 1) and not np.isin(first, (0, 1)).all())
-    notes = ["Correlation matrices: a node's features are its row (profile), and the diagonal is no edge"] * is_correlation
+    notes = [
+        "Correlation matrices: a node's features are its row (profile), and the diagonal is no edge"
+    ] * is_correlation
     if is_correlation and options.threshold is None and options.top_k is None:
         notes.append("Every pair of nodes is an edge; dataset.threshold or dataset.top_k keeps the strongest")
-    graphs = ((where, _fields(matrix, is_correlation, options)) for where, matrix in zip(table[WHERE], matrices, strict=True))
+    graphs = (
+        (where, _fields(matrix, is_correlation, options)) for where, matrix in zip(table[WHERE], matrices, strict=True)
+    )
     start, labels = 0, [name for name in user_columns(table) if name.startswith("y[")]
     for chunk in records.pack(graphs, Source("matrices", notes=notes)):
         yield replace(chunk, table=table.slice(start, chunk.table.height), source=replace(chunk.source, labels=labels))
@@ -65,10 +73,16 @@ def _load(files: list[Path]) -> tuple[list[np.ndarray], pl.DataFrame, np.ndarray
         arrays = {file.name: load_array(file)} if suffix(file) == ".npy" else _load_npz(file)
         if key := next((key for key in _LABEL_KEYS if key in arrays), None):
             labels = arrays.pop(key) if labels is None else np.concatenate([labels, arrays.pop(key)])
-        square = {k: a for k, a in arrays.items() if a.ndim in (2, 3) and a.shape[-1] == a.shape[-2] and a.size and a.dtype.kind in "biuf"}
+        square = {
+            k: a
+            for k, a in arrays.items()
+            if a.ndim in (2, 3) and a.shape[-1] == a.shape[-2] and a.size and a.dtype.kind in "biuf"
+        }
         if not square or (len(square) > 1 and any(array.ndim == 3 for array in square.values())):
             shapes = listing(f"{name} {list(array.shape)}" for name, array in arrays.items())
-            raise InputError(f"{file} must hold one stack of numbers, [graphs, nodes, nodes], or square matrices. It has: {shapes}.")
+            raise InputError(
+                f"{file} must hold one stack of numbers, [graphs, nodes, nodes], or square matrices. It has: {shapes}."
+            )
         for name in sorted(square, key=natural_order):
             if square[name].ndim == 2:
                 matrices.append(square[name])

@@ -17,7 +17,17 @@ from graphtrain.readers.archives import suffix
 from graphtrain.readers.sheets import TABLES, Sheet
 from graphtrain.schema import ReadOptions
 
-ATOM_FEATURES = ("atomic_number", "chirality", "bonds", "charge", "hydrogens", "radicals", "hybridization", "aromatic", "in_ring")
+ATOM_FEATURES = (
+    "atomic_number",
+    "chirality",
+    "bonds",
+    "charge",
+    "hydrogens",
+    "radicals",
+    "hybridization",
+    "aromatic",
+    "in_ring",
+)
 BOND_FEATURES = ("bond_type", "stereo", "conjugated")
 _MOLECULES_AT_ONCE = 2_000
 
@@ -33,7 +43,10 @@ def claim_sdf(path: Path, options: ReadOptions) -> list[Path]:
 def read_smiles(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     sheet = Sheet(path, options)
     if sheet.find("smiles") is None and sheet.find("source") and sheet.find("target"):
-        raise InputError(f"{path} is a table of edges. Name the folder that holds it as edges{suffix(path)}, beside graphs{suffix(path)}.")
+        raise InputError(
+            f"{path} is a table of edges. Name the folder that holds it as edges{suffix(path)}, beside "
+            f"graphs{suffix(path)}."
+        )
     column = sheet.require("smiles")
     chem = import_extra("rdkit.Chem", "chem", "Reading molecules")
     # By default RDKit takes what follows a space as a name, so that "CC O" would be ethane.
@@ -41,14 +54,18 @@ def read_smiles(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chu
     parser.parseName = False
     own_id = named(sheet.columns, ["graph_id"])
     for piece in sheet.pieces(verbatim=[column, *own_id]):
-        piece = sheet.with_places(piece).with_columns(pl.col(column).alias(SMILES), *(pl.col(c).alias(ID) for c in own_id))
+        piece = sheet.with_places(piece).with_columns(
+            pl.col(column).alias(SMILES), *(pl.col(c).alias(ID) for c in own_id)
+        )
         for table in piece.iter_slices(_MOLECULES_AT_ONCE):
             packer = _Packer(chem)
             with chem.rdBase.BlockLogs():
                 for smiles in table[SMILES]:
                     # RDKit drops characters beyond ASCII from the ends without a word.
                     molecule = chem.MolFromSmiles(smiles, parser) if smiles and smiles.isascii() else None
-                    packer.add(molecule, f"RDKit rejects the SMILES '{smiles[:60]}'" if smiles else "its SMILES is empty")
+                    packer.add(
+                        molecule, f"RDKit rejects the SMILES '{smiles[:60]}'" if smiles else "its SMILES is empty"
+                    )
             yield packer.chunk(table, "SMILES")
 
 
@@ -71,7 +88,7 @@ def read_sdf(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]
 
 def _sdf_records(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
     """Each record with its first line. RDKit's supplier hides the fields of a rejected record."""
-    record, start = [], 1
+    record, start = list[str](), 1
     for number, line in enumerate(text.lines(path, encoding), 1):
         if line.startswith("$$$$"):
             yield start, "".join(record)
@@ -115,13 +132,25 @@ class _Packer:
                 atom.IsInRing(),
             )
         for bond in map(molecule.GetBondWithIdx, range(self.sizes[-1][1])):
-            self.bonds += (bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), bond.GetBondType(), bond.GetStereo(), bond.GetIsConjugated())
+            self.bonds += (
+                bond.GetBeginAtomIdx(),
+                bond.GetEndAtomIdx(),
+                bond.GetBondType(),
+                bond.GetStereo(),
+                bond.GetIsConjugated(),
+            )
 
     def chunk(self, table: pl.DataFrame, format_name: str) -> Chunk:
         atoms = np.array(self.atoms, dtype=np.int64).reshape(-1, len(ATOM_FEATURES))
         bonds = np.array(self.bonds, dtype=np.int64).reshape(-1, 2 + len(BOND_FEATURES))
         node_ptr, edge_ptr = (offsets(counts) for counts in zip(*self.sizes, strict=True))
-        graphs = Graphs(node_ptr, edge_ptr, bonds[:, :2], self._columns(ATOM_FEATURES, atoms), self._columns(BOND_FEATURES, bonds[:, 2:]))
+        graphs = Graphs(
+            node_ptr,
+            edge_ptr,
+            bonds[:, :2],
+            self._columns(ATOM_FEATURES, atoms),
+            self._columns(BOND_FEATURES, bonds[:, 2:]),
+        )
         return Chunk(graphs, table, Source(format_name, directed=False), self.problems)
 
     def _columns(self, names: tuple[str, ...], values: np.ndarray) -> Columns:

@@ -31,17 +31,24 @@ def read(graphs: Any, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     if first is None:
         raise InputError("The list of graphs is empty.")
     if not isinstance(first, Data | nx.Graph):
-        raise InputError(f"Graphs must be a path, a name, PyG Data objects or NetworkX graphs, not {type(first).__name__}.")
+        raise InputError(
+            f"Graphs must be a path, a name, PyG Data objects or NetworkX graphs, not {type(first).__name__}."
+        )
     items = _alike(chain([first], rest), Data if isinstance(first, Data) else nx.Graph)
     if isinstance(first, Data):
         # As in PyG, where integer features index an embedding.
-        return records.pack(((where, _fields(data)) for where, data in items), Source("PyG"), integers_are_categories=True)
+        return records.pack(
+            ((where, _fields(data)) for where, data in items), Source("PyG"), integers_are_categories=True
+        )
     return graph_files.pack((({WHERE: where}, graph) for where, graph in items), "NetworkX", options, scratch)
 
 
 def _alike(graphs: Iterable[Any], kind: type) -> Iterator[tuple[str, Any]]:
     for position, graph in enumerate(graphs):
-        yield f"item {position}", graph if isinstance(graph, kind) else f"it is a {type(graph).__name__}, not a {kind.__name__}"
+        yield (
+            f"item {position}",
+            graph if isinstance(graph, kind) else f"it is a {type(graph).__name__}, not a {kind.__name__}",
+        )
 
 
 def _fields(data: Any) -> dict[str, Any] | str:

@@ -59,7 +59,10 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
             cells["graph-label"] = every_row.join(cells["graph-label"], on=ROW, how="left", maintain_order="left")
     for part, rows in zip(_PARTS, (count, count, edges, nodes, edges, count), strict=True):
         if part in cells and cells[part].height != rows:
-            raise InputError(f"{files[part]} has {cells[part].height:,} rows where the counts call for {rows:,}. It is truncated or from another set.")
+            raise InputError(
+                f"{files[part]} has {cells[part].height:,} rows where the counts call for {rows:,}. "
+                "It is truncated or from another set."
+            )
 
     mapping = _csv(path / "mapping", "mol")
     node = _columns("node-feat", cells, files, nodes, ATOM_FEATURES if mapping else ())
@@ -82,7 +85,9 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     yield Chunk(graphs, pl.DataFrame(table), Source("OGB", directed=False, labels=names))
 
 
-def _columns(part: str, cells: dict[str, pl.DataFrame], files: dict[str, Path], rows: int, chemical: tuple[str, ...]) -> Columns:
+def _columns(
+    part: str, cells: dict[str, pl.DataFrame], files: dict[str, Path], rows: int, chemical: tuple[str, ...]
+) -> Columns:
     """OGB writes categories as integers and measurements with a point."""
     if part not in cells:
         return Columns.of(rows)

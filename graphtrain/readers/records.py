@@ -43,7 +43,9 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
         rows = (row for piece in parquet_pieces(path, 2_000) for row in piece.iter_rows(named=True))
         return pack(((f"{path}, row {row.pop(ROW)}", row) for row in rows), Source("Parquet"))
     lines = enumerate(text.lines(path, options.encoding), 1)
-    return pack(((f"{path}, row {number}", _parse(line)) for number, line in lines if line.strip()), Source("JSON Lines"))
+    return pack(
+        ((f"{path}, row {number}", _parse(line)) for number, line in lines if line.strip()), Source("JSON Lines")
+    )
 
 
 def _parse(line: str) -> Mapping[str, Any] | str:
@@ -112,9 +114,13 @@ def pack(records: Iterable[Record], source: Source, integers_are_categories: boo
             }
             for kind, shape in shapes.items():
                 if kind not in widths and integers_are_categories:
-                    categorical |= {name for name in shape if matrices[name].dtype.kind in "iu" and name != "edge_weight"}
+                    categorical |= {
+                        name for name in shape if matrices[name].dtype.kind in "iu" and name != "edge_weight"
+                    }
                 if widths.setdefault(kind, shape) != shape:
-                    raise Invalid(f"its {kind} features are {_widths_text(shape)} where others have {_widths_text(widths[kind])}")
+                    raise Invalid(
+                        f"its {kind} features are {_widths_text(shape)} where others have {_widths_text(widths[kind])}"
+                    )
         except Invalid as problem:
             piece.problems[len(piece.rows)] = str(problem)
             count, pairs, matrices = 0, np.empty((0, 2), dtype=np.int64), {}
@@ -159,7 +165,11 @@ def _array(fields: Mapping[str, Any], name: str) -> np.ndarray:
 
 def _arrays(fields: Mapping[str, Any]) -> tuple[int, np.ndarray, dict[str, np.ndarray]]:
     """The node count, the edges and the feature matrices of one graph."""
-    given = {name: _array(fields, name) for name in ("edge_index", *_NODE_FIELDS, *_EDGE_FIELDS) if fields.get(name) is not None}
+    given = {
+        name: _array(fields, name)
+        for name in ("edge_index", *_NODE_FIELDS, *_EDGE_FIELDS)
+        if fields.get(name) is not None
+    }
     index = given.pop("edge_index", np.empty(0))
     if index.size and (index.ndim != 2 or len(index) != 2):
         raise Invalid(f"its edge_index has the shape {list(index.shape)}, and must be [2, edges]")
@@ -181,7 +191,8 @@ def _arrays(fields: Mapping[str, Any]) -> tuple[int, np.ndarray, dict[str, np.nd
 
 def _chunk(piece: _Piece, source: Source, categorical: set[str]) -> Chunk:
     def columns(names: tuple[str, ...], rows: int) -> Columns:
-        numbers, texts = {}, {}
+        numbers: dict[str, np.ndarray] = {}
+        texts: dict[str, pl.Series] = {}
         for name in filter(piece.matrices.__contains__, names):
             matrix = np.concatenate(piece.matrices[name])
             plain = name.removeprefix("edge_") if name == "edge_weight" else name
@@ -192,6 +203,6 @@ def _chunk(piece: _Piece, source: Source, categorical: set[str]) -> Chunk:
                 numbers |= found
         return Columns.of(rows, numbers, texts)
 
-    node, edge = columns(_NODE_FIELDS, sum(piece.node_counts)), columns(_EDGE_FIELDS, sum(map(len, piece.edges)))
+    node, edge = (columns(_NODE_FIELDS, sum(piece.node_counts)), columns(_EDGE_FIELDS, sum(map(len, piece.edges))))
     graphs = from_edge_lists(piece.node_counts, piece.edges, node, edge)
     return Chunk(graphs, text_table(piece.rows), replace(source, weight="weight"), piece.problems)

@@ -99,7 +99,9 @@ def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Grap
     lookup = node_rows.select(GRAPH, NODE, pl.Series(_INDEX, local)).filter(~repeated.fill_null(False))
     pairs = np.empty((edge_rows.height, 2), dtype=np.int64)
     for i, end in enumerate((SOURCE, TARGET)):
-        found = edge_rows.select(GRAPH, ROW, pl.col(end).alias(NODE)).join(lookup, on=[GRAPH, NODE], how="left", maintain_order="left")
+        found = edge_rows.select(GRAPH, ROW, pl.col(end).alias(NODE)).join(
+            lookup, on=[GRAPH, NODE], how="left", maintain_order="left"
+        )
         unknown = found.filter(pl.col(_INDEX).is_null()).unique(GRAPH, keep="first")
         for graph, node, row in unknown.select(GRAPH, NODE, ROW).rows():
             what = "an edge has an empty end" if node is None else f"an edge leads to the unknown node '{node}'"
@@ -108,7 +110,9 @@ def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Grap
 
     columns = []
     for rows, frame in ((nodes, node_rows), (edges, edge_rows)):
-        typed, wrong_rows = to_columns(frame, rows.census if rows else {}, edges.categorical if rows is None else rows.categorical)
+        typed, wrong_rows = to_columns(
+            frame, rows.census if rows else {}, edges.categorical if rows is None else rows.categorical
+        )
         for index, problem in wrong_rows.items():
             problems.setdefault(frame[GRAPH][index] - first, problem + (rows or edges).place(frame[ROW][index]))
         columns.append(typed)

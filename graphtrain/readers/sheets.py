@@ -23,7 +23,19 @@ ROLES = {
     "graph": ("graph_id", "graphid", "graph", "gid", "graph_name", "graph_idx", "graph_index"),
     "node": ("node_id", "nodeid", "node", "nid", "vertex_id", "vertex", "id", "name"),
     "source": ("src_id", "source_id", "source", "src", "from", "from_id", "source_node", "from_node", "node1", "u"),
-    "target": ("dst_id", "target_id", "target", "dst", "to", "to_id", "target_node", "to_node", "destination", "node2", "v"),
+    "target": (
+        "dst_id",
+        "target_id",
+        "target",
+        "dst",
+        "to",
+        "to_id",
+        "target_node",
+        "to_node",
+        "destination",
+        "node2",
+        "v",
+    ),
     "weight": ("weight", "edge_weight", "weights"),
     "smiles": ("smiles", "canonical_smiles", "isomeric_smiles", "smi", "mol"),
 }
@@ -75,7 +87,9 @@ class Sheet:
         """ROW and the columns. In the columns `verbatim`, nothing is read as a number."""
         if suffix(self.path) == ".parquet":
             for piece in parquet_pieces(self.path, _ROWS_AT_ONCE):
-                cells = [as_text(c, self.name).alias(name) for c, name in zip(piece.drop(ROW), self.columns, strict=True)]
+                cells = [
+                    as_text(c, self.name).alias(name) for c, name in zip(piece.drop(ROW), self.columns, strict=True)
+                ]
                 yield pl.DataFrame([piece[ROW], *cells])
             return
         if self._cells is not None:
@@ -100,8 +114,16 @@ def _find_header(rows: list[tuple[int, list[str]]]) -> tuple[int, list[str]]:
     width = Counter(len(row) for _, row in rows).most_common(1)[0][0]
     filled = max(sum(map(bool, row)) for _, row in rows if len(row) == width)
     # The header of a written index is empty.
-    full = [(number, row) for number, row in rows if len(row) >= width and sum(map(bool, row)) >= max(filled - 1, min(filled, 2))]
-    known = [(n, row) for n, row in rows[:10] if _HEADER_WORDS & set(map(plain_name, row)) and sum(map(bool, row)) >= min(filled, 2)]
+    full = [
+        (number, row)
+        for number, row in rows
+        if len(row) >= width and sum(map(bool, row)) >= max(filled - 1, min(filled, 2))
+    ]
+    known = [
+        (n, row)
+        for n, row in rows[:10]
+        if _HEADER_WORDS & set(map(plain_name, row)) and sum(map(bool, row)) >= min(filled, 2)
+    ]
     return (known or full)[0]
 
 
@@ -156,6 +178,8 @@ def as_text(column: pl.Series, file: str) -> pl.Series:
             return "[" + column.cast(pl.List(pl.String)).list.eval(pl.element().fill_null("nan")).list.join(",") + "]"
         text = column.cast(pl.String)
     except pl.exceptions.PolarsError as error:
-        raise InputError(f"The column {column.name} of {file} has the type {column.dtype}, which is no feature. Remove it.") from error
+        raise InputError(
+            f"The column {column.name} of {file} has the type {column.dtype}, which is no feature. Remove it."
+        ) from error
     # pandas stores whole numbers as floats once one is missing.
     return text.str.strip_suffix(".0") if column.dtype.is_float() else text.replace("", None)

@@ -14,18 +14,7 @@ from graphtrain.data.chunks import PROBLEM, SPLIT, WHERE, Chunk, clean
 from graphtrain.data.store import STORE_FORMAT, Store, cached_store, open_store
 from graphtrain.errors import InputError, listing
 from graphtrain.files import file_digest, json_digest, scratch_folder, source_digest, writing
-from graphtrain.readers import (
-    digits,
-    download,
-    graph_files,
-    matrices,
-    molecules,
-    objects,
-    ogb,
-    records,
-    tables,
-    tu,
-)
+from graphtrain.readers import digits, download, graph_files, matrices, molecules, objects, ogb, records, tables, tu
 from graphtrain.readers.archives import MAX_DEPTH, children, unpack
 from graphtrain.schema import DatasetSpec, ReadOptions
 
@@ -57,7 +46,9 @@ def open_source(spec: DatasetSpec) -> tuple[str, Store]:
     if spec.pyg_class and not spec.path:
         return spec.pyg_class, store_objects(objects.build_pyg_dataset(spec.pyg_class, spec.args), options)
     if spec.name == "digits" and not spec.path:
-        return "digits", cached_store(_key(options, "digits"), lambda: [clean(chunk, options) for chunk in digits.read()])
+        return "digits", cached_store(
+            _key(options, "digits"), lambda: [clean(chunk, options) for chunk in digits.read()]
+        )
     if not spec.path and not spec.name:
         raise InputError("Name the data: dataset.path=PATH, or dataset=tu dataset.name=NAME.")
     path = Path(spec.path) if spec.path else download.locate(spec.name or "", spec.url)
@@ -67,7 +58,7 @@ def open_source(spec: DatasetSpec) -> tuple[str, Store]:
 
     def read() -> Iterator[Chunk]:
         for chunk in read_path(path, options):
-            yield replace(chunk, table=chunk.table.drop(SPLIT, strict=False)) if spec.test_path else chunk
+            yield (replace(chunk, table=chunk.table.drop(SPLIT, strict=False)) if spec.test_path else chunk)
         for chunk in read_path(paths[1], choices[1]) if spec.test_path else ():
             yield replace(chunk, table=chunk.table.with_columns(pl.lit("test").alias(SPLIT)))
 
@@ -80,9 +71,21 @@ def store_objects(graphs: Any, options: ReadOptions) -> Store:
     content = hashlib.sha256()
     for chunk in chunks:
         node, edge = chunk.graphs.node, chunk.graphs.edge
-        for array in (chunk.graphs.node_ptr, chunk.graphs.edge_ptr, chunk.graphs.edges, node.numbers, node.codes, edge.numbers, edge.codes):
+        for array in (
+            chunk.graphs.node_ptr,
+            chunk.graphs.edge_ptr,
+            chunk.graphs.edges,
+            node.numbers,
+            node.codes,
+            edge.numbers,
+            edge.codes,
+        ):
             content.update(array.tobytes())
-        content.update(repr((node.names, node.categories, edge.names, edge.categories, chunk.source, chunk.table.write_csv())).encode())
+        content.update(
+            repr(
+                (node.names, node.categories, edge.names, edge.categories, chunk.source, chunk.table.write_csv())
+            ).encode()
+        )
     return cached_store(_key(options, content.hexdigest()), lambda: chunks)
 
 
@@ -140,7 +143,8 @@ def _detect(path: Path, options: ReadOptions) -> tuple[Format, Path, list[Path]]
         raise InputError(f"{root} is a zip inside a zip or folder, which is not opened. Name the inner zip itself.")
     found = f" It holds: {listing(file.name for file in inside)}." if root.is_dir() else ""
     raise InputError(
-        f"{path} is not in {f'the format {options.format}' if options.format else 'a format that graphtrain knows'}.{found} "
+        f"{path} is not in "
+        f"{f'the format {options.format}' if options.format else 'a format that graphtrain knows'}.{found} "
         f"docs/formats.md shows each format: {listing(FORMATS)}."
     )
 
@@ -175,5 +179,3 @@ def _require(path: Path) -> None:
 
 def _is_zip(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() == ".zip"
-
-

@@ -21,8 +21,9 @@ from graphtrain.schema import SplitSpec
 
 def read_splits(data: Dataset, spec: SplitSpec) -> list[Split]:
     path = Path(spec.path or "")
-    if (path / "split.json").is_file():
-        path /= "split.json"
+    # A run's folder, or a folder with a split for each named data set.
+    inside = (path / name for name in ("split.json", f"{Path(data.name).name}.json"))
+    path = next((file for file in inside if file.is_file()), path)
     count = data.store.content.table.height
     folds: list[Mapping[str, list[Any]]]
     if path.is_dir():
@@ -56,9 +57,13 @@ def position_files(folder: Path) -> dict[str, Path]:
 def read_positions(folder: Path, count: int) -> dict[str, list[int]]:
     files = position_files(folder)
     if "train" not in files or "test" not in files:
-        raise InputError(f"{folder} needs train.csv, valid.csv and test.csv (or .csv.gz), with a 0-based position on each row.")
+        raise InputError(
+            f"{folder} needs train.csv, valid.csv and test.csv (or .csv.gz), with a 0-based position on each row."
+        )
     fold = {part: list[int]() for part in PARTS}
-    fold |= {part: as_numbers(read_bare(file, None), file, pl.Int64).to_series().to_list() for part, file in files.items()}
+    fold |= {
+        part: as_numbers(read_bare(file, None), file, pl.Int64).to_series().to_list() for part, file in files.items()
+    }
     _check(fold, range(count), folder, "position")
     return fold
 
@@ -67,19 +72,27 @@ def _parts(entry: Any, path: Path, by_id: bool) -> dict[str, list[Any]]:
     try:
         if not by_id:
             entry = entry["model_selection"][0] | {"test": entry["test"]}
-        fold = {part: next((entry[name] for name in names if name in entry), []) for part, names in PART_NAMES.items()}
+        fold: dict[str, Any] = {
+            part: next((entry[name] for name in names if name in entry), []) for part, names in PART_NAMES.items()
+        }
         allowed = (str, int) if by_id else (int,)
-        if not fold["train"] or any(not isinstance(keys, list) or any(type(k) not in allowed for k in keys) for keys in fold.values()):
+        if not fold["train"] or any(
+            not isinstance(keys, list) or any(type(k) not in allowed for k in keys) for keys in fold.values()
+        ):
             raise TypeError
     except (KeyError, IndexError, TypeError) as error:
-        raise InputError(f'{path} is not a split. Write {{"train": [ids], "val": [ids], "test": [ids]}}, or a list of those.') from error
+        raise InputError(
+            f'{path} is not a split. Write {{"train": [ids], "val": [ids], "test": [ids]}}, or a list of those.'
+        ) from error
     return {part: list(map(str, keys)) if by_id else keys for part, keys in fold.items()}
 
 
 def _check(fold: Mapping[str, list[Any]], known: Any, path: Path, noun: str) -> None:
     uses = Counter(key for keys in fold.values() for key in keys)
     if unknown := [key for key in uses if key not in known]:
-        raise InputError(f"{path} has {counted(len(unknown), f'unknown {noun}')}: {listing(unknown, 5)}. Is it a split of this data?")
+        raise InputError(
+            f"{path} has {counted(len(unknown), f'unknown {noun}')}: {listing(unknown, 5)}. Is it a split of this data?"
+        )
     if repeated := [key for key, count in uses.items() if count > 1]:
         parts = [part for part, keys in fold.items() if repeated[0] in keys]
         raise InputError(

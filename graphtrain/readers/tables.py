@@ -41,7 +41,9 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     if "nodes" in sheets:
         nodes = _spill(sheets["nodes"], {NODE: "node"}, ids, scratch / "nodes")
     edges = _spill(sheets["edges"], {SOURCE: "source", TARGET: "target"}, ids, scratch / "edges")
-    source = Source("DGL tables" if is_dgl else "tables", is_dgl, weight=sheets["edges"].find("weight"), has_empty_cells=True)
+    source = Source(
+        "DGL tables" if is_dgl else "tables", is_dgl, weight=sheets["edges"].find("weight"), has_empty_cells=True
+    )
     yield from assemble(ids.table, nodes, edges, source)
 
 
@@ -58,7 +60,10 @@ def _pick(table: str, names: list[str], path: Path) -> str | None:
 def _sheets(path: Path, options: ReadOptions) -> dict[str, Sheet]:
     names = tab_names(path) if path.is_file() else [file.name for file in claim(path, options)]
     picked = {table: name for table in _TABLE_NAMES if (name := _pick(table, names, path))}
-    return {table: Sheet(path, options, name) if path.is_file() else Sheet(path / name, options) for table, name in picked.items()}
+    return {
+        table: Sheet(path, options, name) if path.is_file() else Sheet(path / name, options)
+        for table, name in picked.items()
+    }
 
 
 def _dgl_sheets(folder: Path, options: ReadOptions) -> dict[str, Sheet]:
@@ -68,11 +73,15 @@ def _dgl_sheets(folder: Path, options: ReadOptions) -> dict[str, Sheet]:
         entries = {"edges": meta["edge_data"], "nodes": meta.get("node_data"), "graphs": meta.get("graph_data")}
         for table, entry in entries.items():
             if isinstance(entry, list) and len(entry) > 1:
-                raise InputError(f"{path} lists several {table} files. Join them, with a type column to tell them apart.")
+                raise InputError(
+                    f"{path} lists several {table} files. Join them, with a type column to tell them apart."
+                )
             if entry := entry[0] if isinstance(entry, list) and entry else entry:
                 if (file := folder / entry["file_name"]) not in claim(folder, options):
                     raise InputError(f"{path} names the table {entry['file_name']}, which is not beside it.")
-                roles = options.columns.but(**{role: str(entry[key]) for role, key in _DGL_FIELDS.items() if key in entry})
+                roles = options.columns.but(
+                    **{role: str(entry[key]) for role, key in _DGL_FIELDS.items() if key in entry}
+                )
                 stated = {"delimiter": options.delimiter or meta.get("separator"), "columns": roles}
                 sheets[table] = Sheet(file, options.but(**stated))
     except (yaml.YAMLError, RecursionError, KeyError, TypeError, AttributeError) as error:
@@ -103,7 +112,9 @@ class _GraphIds:
     def positions(self, piece: pl.DataFrame, column: str, sheet: Sheet) -> pl.Series:
         _require_ids(piece, column, sheet)
         ids = piece.select(ROW, pl.col(column).alias(ID))
-        unknown = ids.unique(ID, keep="first", maintain_order=True).join(self.table, on=ID, how="anti", maintain_order="left")
+        unknown = ids.unique(ID, keep="first", maintain_order=True).join(
+            self.table, on=ID, how="anti", maintain_order="left"
+        )
         if self.sheet is None:
             self.table = pl.concat([self.table, sheet.with_places(unknown)], how="diagonal")
         elif unknown.height:
@@ -117,7 +128,9 @@ class _GraphIds:
 
 def _require_ids(rows: pl.DataFrame, column: str, sheet: Sheet) -> None:
     if rows[column].has_nulls():
-        raise InputError(f"{sheet.name}, row {rows.filter(pl.col(column).is_null())[ROW][0]} has no {column}. Fill it in.")
+        raise InputError(
+            f"{sheet.name}, row {rows.filter(pl.col(column).is_null())[ROW][0]} has no {column}. Fill it in."
+        )
 
 
 def _spill(sheet: Sheet, roles: dict[str, str], ids: _GraphIds, folder: Path) -> Rows:

@@ -29,7 +29,12 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     with writing(path):
         path.parent.mkdir(exist_ok=True)
     tensors = {f"{group}/{name}": tensor for group in _GROUPS for name, tensor in getattr(checkpoint, group).items()}
-    content = {"format": CHECKPOINT_FORMAT, "history": checkpoint.history, "best_epoch": checkpoint.best_epoch, "scaler": checkpoint.scaler}
+    content = {
+        "format": CHECKPOINT_FORMAT,
+        "history": checkpoint.history,
+        "best_epoch": checkpoint.best_epoch,
+        "scaler": checkpoint.scaler,
+    }
     write_tensors(path, tensors, content)
 
 

@@ -19,8 +19,8 @@ from graphtrain.schema import Config, check
 
 RUN_FORMAT = 1
 CONFIG, PROVENANCE, STATUS, SPLIT = "config.yaml", "provenance.json", "status.json", "split.json"
-HISTORY, METRICS, PREDICTIONS, MODEL = "history.csv", "metrics.json", "predictions.csv", "model.safetensors"
-CHECKPOINT, LOG, REPORT, SUMMARY = "checkpoints/last.safetensors", "train.log", "report.html", "summary.csv"
+HISTORY, METRICS, PREDICTIONS, MODEL = ("history.csv", "metrics.json", "predictions.csv", "model.safetensors")
+CHECKPOINT, LOG, REPORT, SUMMARY = ("checkpoints/last.safetensors", "train.log", "report.html", "summary.csv")
 # config.yaml is written last of the first files, so a folder without these holds no work.
 _NEVER_OVERWRITTEN = (CONFIG, SPLIT, HISTORY, METRICS, PREDICTIONS, MODEL, CHECKPOINT, REPORT, SUMMARY)
 
@@ -65,7 +65,9 @@ class RunFolder:
         if not folder.path.exists():
             raise InputError(f"{path} does not exist. Name a folder that `graphtrain train` wrote.")
         if not folder.is_started or not (folder / STATUS).is_file():
-            raise InputError(f"{path} is not a run: it lacks {CONFIG} or {STATUS}. Name a folder that `graphtrain train` wrote.")
+            raise InputError(
+                f"{path} is not a run: it lacks {CONFIG} or {STATUS}. Name a folder that `graphtrain train` wrote."
+            )
         folder.status()
         return folder
 
@@ -122,7 +124,9 @@ class RunFolder:
     def folds(self) -> list[list["RunFolder"]]:
         """The runs of a finished run or study: a list of repeats for each fold."""
         if self.kind == "sweep":
-            raise InputError(f"{self.path} is a sweep. Name one of its jobs, such as {self / '0'}; {SUMMARY} ranks them.")
+            raise InputError(
+                f"{self.path} is a sweep. Name one of its jobs, such as {self / '0'}; {SUMMARY} ranks them."
+            )
         self.require_finished()
         if self.kind == "run":
             return [[self]]
@@ -136,9 +140,13 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
         except Timeout as error:
-            raise InputError(f"{self.path} is still being written by a live process. Wait for it, or stop it.") from error
+            raise InputError(
+                f"{self.path} is still being written by a live process. Wait for it, or stop it."
+            ) from error
         except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder with out=PATH.") from error
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another folder with out=PATH."
+            ) from error
         try:
             yield
         finally:
@@ -152,7 +160,9 @@ class RunFolder:
             )
 
     @contextmanager
-    def working(self, kind: str, transcript: Transcript, beginning: tuple[dict[str, Any], dict[str, Any]] | None) -> Iterator[None]:
+    def working(
+        self, kind: str, transcript: Transcript, beginning: tuple[dict[str, Any], dict[str, Any]] | None
+    ) -> Iterator[None]:
         """Hold the folder and record how the block ends. A new one begins with (config, provenance)."""
         with self.locked():
             if beginning is not None:

@@ -57,7 +57,8 @@ def load_model(path: Path, trust_code: bool) -> tuple[Blueprint, nn.Module]:
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(
-            f"{path} describes a model that this graphtrain does not know ({'.'.join(map(str, first['loc']))}: {first['msg']}). "
+            f"{path} describes a model that this graphtrain does not know ({'.'.join(map(str, first['loc']))}: "
+            f"{first['msg']}). "
             "Upgrade graphtrain."
         ) from error
     if blueprint.model.runs_user_code:
@@ -67,7 +68,9 @@ def load_model(path: Path, trust_code: bool) -> tuple[Blueprint, nn.Module]:
     try:
         network.load_state_dict(weights)
     except RuntimeError as error:
-        raise InputError(f"The weights in {path} do not fit {blueprint.model.name}. Has its code changed? {error}") from error
+        raise InputError(
+            f"The weights in {path} do not fit {blueprint.model.name}. Has its code changed? {error}"
+        ) from error
     return blueprint, network.eval()
 
 

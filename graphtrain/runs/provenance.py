@@ -18,7 +18,19 @@ from graphtrain.models.layers import import_class
 from graphtrain.schema import Config
 from graphtrain.version import __version__
 
-_PACKAGES = ("torch", "torch_geometric", "lightning", "torchmetrics", "hydra-core", "numpy", "scipy", "scikit-learn", "polars", "numba", "rdkit")
+_PACKAGES = (
+    "torch",
+    "torch_geometric",
+    "lightning",
+    "torchmetrics",
+    "hydra-core",
+    "numpy",
+    "scipy",
+    "scikit-learn",
+    "polars",
+    "numba",
+    "rdkit",
+)
 
 
 def provenance(config: Config, command: str, data_digest: str | None, device: torch.device) -> dict[str, Any]:
@@ -73,7 +85,9 @@ def _user_code(config: Config) -> dict[str, str]:
 def _git_state(folder: Path) -> dict[str, Any] | None:
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", *arguments]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, check=True, timeout=10
+        ).stdout.strip()
 
     try:
         return {"commit": git("rev-parse", "HEAD"), "dirty": bool(git("status", "--porcelain", "--untracked-files=no"))}
@@ -85,8 +99,14 @@ def differences(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:
     found = []
     if recorded["data_hash"] != current["data_hash"]:
         found.append("data: its content has changed")
-    found += [f"code: {name} has changed" for name, digest in recorded["code"].items() if current["code"].get(name) != digest]
+    found += [
+        f"code: {name} has changed" for name, digest in recorded["code"].items() if current["code"].get(name) != digest
+    ]
     for section, names in (("versions", recorded["versions"]), ("hardware", ("system", "cpu", "gpu"))):
         before, now = recorded[section], current[section]
-        found += [f"{section}: {name} was {before[name]}, is {now.get(name)}" for name in names if before[name] != now.get(name)]
+        found += [
+            f"{section}: {name} was {before[name]}, is {now.get(name)}"
+            for name in names
+            if before[name] != now.get(name)
+        ]
     return found

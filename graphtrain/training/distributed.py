@@ -73,7 +73,9 @@ def share(message: Any = None) -> Any:
 
 
 @contextmanager
-def leading(size: int, device: torch.device, follower: list[str], on_stuck: Callable[[RunError], None]) -> Iterator[Team]:
+def leading(
+    size: int, device: torch.device, follower: list[str], on_stuck: Callable[[RunError], None]
+) -> Iterator[Team]:
     """Lead a team for one run, starting its other processes with `follower` unless a launcher did."""
     team = launched_team(size)
     with _started(size, device, follower, on_stuck) if team is None else _joined(team, device) as team:
@@ -81,7 +83,9 @@ def leading(size: int, device: torch.device, follower: list[str], on_stuck: Call
             yield team
         except RuntimeError as error:
             if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
-                raise RunError(f"Another of the {size} training processes died, so this one stops. Resume the run to go on.") from error
+                raise RunError(
+                    f"Another of the {size} training processes died, so this one stops. Resume the run to go on."
+                ) from error
             raise
 
 
@@ -95,7 +99,9 @@ def _joined(team: Team, device: torch.device) -> Iterator[Team]:
 
 
 @contextmanager
-def _started(size: int, device: torch.device, follower: list[str], on_stuck: Callable[[RunError], None]) -> Iterator[Team]:
+def _started(
+    size: int, device: torch.device, follower: list[str], on_stuck: Callable[[RunError], None]
+) -> Iterator[Team]:
     over = threading.Event()
 
     def watch(process: subprocess.Popen[bytes]) -> None:
@@ -181,7 +187,7 @@ class _Cluster(LightningEnvironment):
         """The environment's variables are not Lightning's to remove."""
 
 
-def ddp_options(team: Team, device: torch.device) -> dict[str, Any]:
+def ddp_options(team: Team, device: torch.device, may_skip_parameters: bool) -> dict[str, Any]:
     # Each process is a node with one device, which fits any layout of processes over machines.
-    strategy = DDPStrategy(cluster_environment=_Cluster(team), find_unused_parameters=True)
+    strategy = DDPStrategy(cluster_environment=_Cluster(team), find_unused_parameters=may_skip_parameters)
     return {"strategy": strategy, "num_nodes": team.size, "devices": [device.index] if device.type == "cuda" else 1}

@@ -19,6 +19,7 @@ from graphtrain.data.batching import GraphDataset
 from graphtrain.data.splits import Split
 from graphtrain.engines.base import Engine, is_out_of_memory
 from graphtrain.errors import RunError, Terminated, import_extra
+from graphtrain.models.network import Network
 from graphtrain.runs.checkpoint import Checkpoint
 from graphtrain.schema import TrainSpec
 from graphtrain.training.distributed import Team, ddp_options
@@ -38,7 +39,11 @@ def fit(
     """Train on from `state`, and leave the network with the weights of the best epoch."""
     module = GraphClassifier(engine, data, split, spec, state, after_epoch)
     device = engine.device
-    placement: dict[str, Any] = {"devices": [device.index] if device.type == "cuda" else 1, "plugins": [LightningEnvironment()]}
+    placement: dict[str, Any] = {
+        "devices": [device.index] if device.type == "cuda" else 1,
+        "plugins": [LightningEnvironment()],
+    }
+    is_users = not isinstance(engine.network, Network) or engine.network.spec.runs_user_code
     if not module.is_done:
         with _quiet_lightning(), _our_errors(spec):
             lightning.Trainer(
@@ -49,7 +54,7 @@ def fit(
                 enable_progress_bar=False,
                 enable_model_summary=False,
                 use_distributed_sampler=False,
-                **(ddp_options(team, device) if team else placement),
+                **(ddp_options(team, device, may_skip_parameters=is_users) if team else placement),
             ).fit(module)
     engine.network.to(device).load_state_dict(state.best_weights)
     return state
@@ -71,7 +76,9 @@ def build_logger(name: str, folder: Path, config: dict[str, Any]) -> loggers.Log
             uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}"
             logger = loggers.MLFlowLogger("graphtrain", run_name=folder.name, tracking_uri=uri)
         else:
-            logger = loggers.WandbLogger(folder.name, folder, project=os.environ.get("WANDB_PROJECT", "graphtrain"), reinit="create_new")
+            logger = loggers.WandbLogger(
+                folder.name, folder, project=os.environ.get("WANDB_PROJECT", "graphtrain"), reinit="create_new"
+            )
         logger.log_hyperparams(config)
     return logger
 

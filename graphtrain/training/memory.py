@@ -49,7 +49,9 @@ def largest_batch_size(network: nn.Module, data: GraphDataset, train: np.ndarray
     def fits(size: int) -> bool:
         if device.type == "cpu":
             chosen = largest[:size]
-            return data.node_counts[chosen].sum() <= CPU_BATCH_NODES and data.edge_counts[chosen].sum() <= CPU_BATCH_EDGES
+            return (
+                data.node_counts[chosen].sum() <= CPU_BATCH_NODES and data.edge_counts[chosen].sum() <= CPU_BATCH_EDGES
+            )
         # A quarter more, as room for the optimiser's state and for fragmentation.
         return survives(network, data, largest[: size + size // 4], device)
 

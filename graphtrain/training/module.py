@@ -40,7 +40,7 @@ class GraphClassifier(lightning.LightningModule):
         assert data.targets is not None
         self.automatic_optimization = False
         self.network, self.engine, self.data, self.spec = engine.network, engine, data, spec
-        self.train_graphs, self.val_graphs, self.val_targets = split.train, split.val, data.targets[split.val]
+        self.train_graphs, self.val_graphs, self.val_targets = (split.train, split.val, data.targets[split.val])
         self.state, self.after_epoch = state, after_epoch
         self.weights = engine.task.target_weights(data.targets)
         size = data.node_counts[split.train].sum() + data.edge_counts[split.train].sum()
@@ -84,7 +84,9 @@ class GraphClassifier(lightning.LightningModule):
         rank, ranks = self.global_rank, self.trainer.world_size
         # Only DDP needs to hear of a backward pass.
         backward = self.manual_backward if ranks > 1 else torch.Tensor.backward
-        self.engine.start_training(Training(self.data, self.weights, self.optimizer, self.spec, backward, self.scaler, rank, ranks))
+        self.engine.start_training(
+            Training(self.data, self.weights, self.optimizer, self.spec, backward, self.scaler, rank, ranks)
+        )
 
     def on_train_epoch_start(self) -> None:
         self._started = time.perf_counter()
@@ -93,7 +95,9 @@ class GraphClassifier(lightning.LightningModule):
         windows = [batches[start : start + size] for start in range(0, len(batches), size)]
         self._steps = list(map(Step, windows, learning_rates(self.spec, len(windows), self.badness).tolist()))
         self._loss = torch.zeros((), dtype=torch.float64, device=self.device)
-        self.engine.start_epoch(self._steps, int(np.random.SeedSequence([self.spec.seed, self.epoch]).generate_state(1)[0]))
+        self.engine.start_epoch(
+            self._steps, int(np.random.SeedSequence([self.spec.seed, self.epoch]).generate_state(1)[0])
+        )
 
     def training_step(self, stint: int) -> None:
         first, stop = (math.ceil(len(self._steps) * edge / self.stints) for edge in (stint, stint + 1))
@@ -106,7 +110,9 @@ class GraphClassifier(lightning.LightningModule):
         total = self.trainer.strategy.reduce(self._loss, reduce_op="sum")
         train_loss = float(total) / max(float(self.weights[self.train_graphs].sum(dtype=np.float64)), 1e-12)
         if not math.isfinite(train_loss):
-            raise RunError(f"The training loss turned NaN or infinite in epoch {self.epoch}. Lower lr, or set grad_clip=1.")
+            raise RunError(
+                f"The training loss turned NaN or infinite in epoch {self.epoch}. Lower lr, or set grad_clip=1."
+            )
         # One process scores the validation graphs, so that none is padded in and counted twice.
         row = self.trainer.strategy.broadcast(self._validate(train_loss) if self.global_rank == 0 else None)
         assert row is not None
@@ -140,5 +146,7 @@ class GraphClassifier(lightning.LightningModule):
         self.state.weights = self.network.state_dict()
         self.state.scaler = self.scaler.state_dict() if self.scaler else {}
         saved = self.optimizer.state_dict()["state"]
-        self.state.optimizer = {f"{i}/{name}": value for i, entry in saved.items() for name, value in entry.items() if value is not None}
+        self.state.optimizer = {
+            f"{i}/{name}": value for i, entry in saved.items() for name, value in entry.items() if value is not None
+        }
         return self.state

@@ -3,7 +3,9 @@
 import copy
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -58,7 +60,7 @@ def race(run: Run, graphs: list[Data], wrap: Callable[[Any], Any] = lambda model
         model = copy.deepcopy(run.engine.network)
     device = str(run.engine.device)
     model = wrap(model.to(device))
-    loader, optimizer = DataLoader(graphs, 32, shuffle=True), torch.optim.Adam(model.parameters(), run.config.lr)
+    loader, optimizer = (DataLoader(graphs, 32, shuffle=True), torch.optim.Adam(model.parameters(), run.config.lr))
     theirs: list[float] = []
 
     def plain_epoch(module: object) -> None:
@@ -82,16 +84,23 @@ def dense_flops(run: Run) -> float:
         ops = trace(run.engine.network).ops
     except Unsupported:
         return float("nan")
-    per_node = sum(op.source.width * op.out.width for op in ops if op.kind == "dense" and op.source and not op.out.of_graphs)
+    per_node = sum(
+        op.source.width * op.out.width for op in ops if op.kind == "dense" and op.source and not op.out.of_graphs
+    )
     return 6 * per_node * float(run.graphs.node_counts[run.split.train].sum())
 
 
 def batch_assembly() -> None:
     run, graphs = prepared("dataset=nci1", 1)
-    loaders = DataLoader(graphs, 32, shuffle=True), PackedLoader(run.graphs, in_batches(epoch_order(run.split.train, 0, 0), 32))
-    times = [[seconds(lambda: sum(batch.num_graphs for batch in loader)) / len(loader) for loader in loaders] for _ in range(15)]  # noqa: B023
+    loaders = (
+        DataLoader(graphs, 32, shuffle=True),
+        PackedLoader(run.graphs, in_batches(epoch_order(run.split.train, 0, 0), 32)),
+    )
+    times = [[seconds(partial(deque, loader, 0)) / len(loader) for loader in loaders] for _ in range(15)]
     theirs, ours = map(median, zip(*times, strict=True))
-    print(f"batch assembly on NCI1: PyG {theirs * 1e6:.0f} us, graphtrain {ours * 1e6:.0f} us, {theirs / ours:.1f} times")
+    print(
+        f"batch assembly on NCI1: PyG {theirs * 1e6:.0f} us, graphtrain {ours * 1e6:.0f} us, {theirs / ours:.1f} times"
+    )
 
 
 def main(only: str) -> None:
@@ -106,7 +115,11 @@ def main(only: str) -> None:
             run, graphs = prepared(settings, count)
             theirs, ours = race(run, graphs)
             floor = dense_flops(run) / peak
-            print(f"{settings:<34}{run.engine.name:>10}{theirs * 1e3:>10.1f}{ours * 1e3:>10.1f}{theirs / ours:>8.2f}{floor * 1e3:>10.1f}", flush=True)
+            print(
+                f"{settings:<34}{run.engine.name:>10}"
+                f"{theirs * 1e3:>10.1f}{ours * 1e3:>10.1f}{theirs / ours:>8.2f}{floor * 1e3:>10.1f}",
+                flush=True,
+            )
 
 
 def compiled(only: str) -> None:

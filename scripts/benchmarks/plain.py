@@ -74,7 +74,7 @@ def main(folder: Path, folds: Path, epochs: int) -> None:
         train, val, test = ([graphs[i] for i in part] for part in (inner["train"], inner["validation"], fold["test"]))
         torch.manual_seed(0)
         model, best = GCN(dataset.num_features, 64, dataset.num_classes), float("inf")
-        loader, optimizer = DataLoader(train, 32, shuffle=True), torch.optim.Adam(model.parameters(), 0.01)
+        loader, optimizer = (DataLoader(train, 32, shuffle=True), torch.optim.Adam(model.parameters(), 0.01))
         for _ in range(epochs):
             train_epoch(model, loader, optimizer)
             if (loss := score(model, val)[0]) < best:

@@ -28,11 +28,13 @@ def measure(*arguments: object, cache: Path | None = None) -> Cost:
     resident = anonymous = 0
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
-        child = psutil.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=errors, stdin=subprocess.DEVNULL, env=environment)
+        child = psutil.Popen(
+            [sys.executable, *map(str, arguments)], stdout=out, stderr=errors, stdin=subprocess.DEVNULL, env=environment
+        )
         while child.poll() is None:
             with suppress(psutil.Error):
                 used = child.memory_info()
-                resident, anonymous = max(resident, used.rss), max(anonymous, used.rss - getattr(used, "shared", 0))
+                resident, anonymous = (max(resident, used.rss), max(anonymous, used.rss - getattr(used, "shared", 0)))
             time.sleep(0.02)
         elapsed = time.perf_counter() - start
         out.seek(0)
@@ -53,8 +55,16 @@ def _plain(epochs: int) -> Cost:
 def _ours(epochs: int) -> tuple[Cost, float]:
     """With an empty data cache, so that reading the files counts."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = ["dataset=nci1", "split=file", f"split.path={data_root() / 'splits/NCI1.json'}", "device=cpu", "patience=null"]
-        cost = measure("-m", "graphtrain", "train", *settings, f"epochs={epochs}", f"out={folder}/run", cache=Path(folder, "cache"))
+        settings = [
+            "dataset=nci1",
+            "split=file",
+            f"split.path={data_root() / 'splits/NCI1.json'}",
+            "device=cpu",
+            "patience=null",
+        ]
+        cost = measure(
+            "-m", "graphtrain", "train", *settings, f"epochs={epochs}", f"out={folder}/run", cache=Path(folder, "cache")
+        )
         return cost, json.loads(Path(folder, "run/metrics.json").read_text())["test"]["accuracy"]
 
 
@@ -63,8 +73,14 @@ def study(only: str) -> None:
     _ours(1)  # Compiles the kernels.
     before, theirs, after = _ours(100), _plain(100), _ours(100)
     ours = median([before[0].seconds, after[0].seconds])
-    print(f"plain: {theirs.seconds:.0f} s, accuracy {json.loads(theirs.output)['accuracy']:.4f}, {theirs.resident_mb:.0f} MB")
-    print(f"graphtrain: {before[0].seconds:.1f} s and {after[0].seconds:.1f} s, accuracy {after[1]:.4f}, {after[0].resident_mb:.0f} MB")
+    print(
+        f"plain: {theirs.seconds:.0f} s, accuracy {json.loads(theirs.output)['accuracy']:.4f}, "
+        f"{theirs.resident_mb:.0f} MB"
+    )
+    print(
+        f"graphtrain: {before[0].seconds:.1f} s and {after[0].seconds:.1f} s, accuracy {after[1]:.4f}, "
+        f"{after[0].resident_mb:.0f} MB"
+    )
     print(f"{theirs.seconds / ours:.1f} times")
 
 

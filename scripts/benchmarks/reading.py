@@ -60,11 +60,17 @@ def main(only: str) -> None:
         if only in "hiv":
             pack, reopen, _ = _pack("dataset=hiv", folder / "cache")
             theirs = float(measure("-c", _FROM_SMILES, data_root() / "HIV.csv").output)
-            print(f"HIV.csv: from_smiles {theirs:.1f} s, graphtrain {pack:.1f} s, reopened in {reopen:.2f} s", flush=True)
+            print(
+                f"HIV.csv: from_smiles {theirs:.1f} s, graphtrain {pack:.1f} s, reopened in {reopen:.2f} s", flush=True
+            )
         for millions in (1, 3, 10) if only in "tables" else ():
             write_tables(folder / str(millions), millions * 10**6 // _NODES)
             pack, reopen, cost = _pack(f"dataset.path={folder / str(millions)}", folder / "cache")
-            print(f"{millions} million rows of edges and as many of nodes: {pack:.1f} s, {cost.resident_mb:.0f} MB, reopened in {reopen:.2f} s", flush=True)
+            print(
+                f"{millions} million rows of edges and as many of nodes: "
+                f"{pack:.1f} s, {cost.resident_mb:.0f} MB, reopened in {reopen:.2f} s",
+                flush=True,
+            )
 
 
 def scale(only: str) -> None:
@@ -76,9 +82,22 @@ def scale(only: str) -> None:
             write_tables(folder / "data", graphs)
             setting = f"dataset.path={folder / 'data'}"
             pack, _, packing = _pack(setting, folder / "cache")
-            training = measure("-m", "graphtrain", "train", setting, "epochs=3", "device=cpu", f"out={folder / 'run'}", cache=folder / "cache")
+            training = measure(
+                "-m",
+                "graphtrain",
+                "train",
+                setting,
+                "epochs=3",
+                "device=cpu",
+                f"out={folder / 'run'}",
+                cache=folder / "cache",
+            )
             epoch = float(np.median(pl.read_csv(folder / "run/history.csv")["epoch_seconds"].to_numpy()))
         results.append((pack, epoch))
         memory = f"anonymous memory {packing.anonymous_mb:.0f} MB packing and {training.anonymous_mb:.0f} MB training"
-        print(f"{graphs:,} graphs: packing {pack:.1f} s, epoch {epoch:.2f} s, whole run {training.seconds:.0f} s, {memory}", flush=True)
+        print(
+            f"{graphs:,} graphs: packing {pack:.1f} s, epoch {epoch:.2f} s, whole run {training.seconds:.0f} s, "
+            f"{memory}",
+            flush=True,
+        )
     print("growth: packing {:.1f} times, epoch {:.1f} times".format(*np.divide(results[1], results[0])))

@@ -40,7 +40,10 @@ def assemble(program: Program, parameters: FlatParameters, training: bool, outpu
         for op in reversed(program.ops):
             assembler.backward(op)
     widths = _allocate(assembler.instructions)
-    records = [tuple(instruction.get(name, ABSENT) for name in INSTRUCTION.names or ()) for instruction in assembler.instructions]
+    records = [
+        tuple(instruction.get(name, ABSENT) for name in INSTRUCTION.names or ())
+        for instruction in assembler.instructions
+    ]
     return Assembly(
         np.array(records, dtype=INSTRUCTION),
         np.array([0, *assembler.barriers, len(records)]),
@@ -64,7 +67,9 @@ class _Assembler:
 
     def emit(self, code: Code, shape: Value, **fields: Any) -> None:
         present = {name: value for name, value in fields.items() if value is not None}
-        self.instructions.append({"code": code, "of_graphs": shape.of_graphs, "width": shape.width, "flag": 0} | present)
+        self.instructions.append(
+            {"code": code, "of_graphs": shape.of_graphs, "width": shape.width, "flag": 0} | present
+        )
 
     def compute(self, code: Code, shape: Value, **fields: Any) -> Value:
         """Emit an instruction that makes a new value."""
@@ -95,7 +100,15 @@ class _Assembler:
             self.emit(Code.MOMENTS, op.out, a=op.source, **settings)
             self.barrier()
         name = {"dense": "product", "pool": "pool_max" if op.detail == "max" else "pool"}.get(op.kind, op.kind)
-        self.emit(Code[name.upper()], op.out, out=op.out, a=op.source, b=op.addend, flag=op.relu or op.detail == "mean", **settings)
+        self.emit(
+            Code[name.upper()],
+            op.out,
+            out=op.out,
+            a=op.source,
+            b=op.addend,
+            flag=op.relu or op.detail == "mean",
+            **settings,
+        )
 
     def backward(self, op: Op) -> None:
         if op.out in self.constants:
@@ -144,7 +157,9 @@ class _Assembler:
 
 def _allocate(instructions: list[dict[str, Any]]) -> tuple[int, int]:
     """Turn values into places. A place is reused once its value is dead, so it stays in the cache."""
-    last_use = {instruction[name]: i for i, instruction in enumerate(instructions) for name in _OPERANDS if name in instruction}
+    last_use = {
+        instruction[name]: i for i, instruction in enumerate(instructions) for name in _OPERANDS if name in instruction
+    }
     places: dict[Value, int] = {}
     free: dict[tuple[bool, int], list[int]] = defaultdict(list)
     widths = [0, 0]

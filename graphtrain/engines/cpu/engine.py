@@ -53,7 +53,10 @@ def _load_kernels() -> int:
     with event.install_listener("numba:compile", _Announcer()):
         interpreter.work.compile(tuple(map(typeof, (np.zeros(1, CONTEXT), np.zeros(1, INSTRUCTION), 0))))
         interpreter.deal.compile((typeof(np.zeros(1, np.int64)),) * 4)
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -65,7 +68,8 @@ class CpuEngine(Engine):
         self.program, self.parameters = program, FlatParameters(program)
         self.threads = min(torch.get_num_threads(), SHARDS)
         self._scoring = {
-            embeddings: assemble(program, self.parameters, False, [program.logits, *program.pooled * embeddings]) for embeddings in (False, True)
+            embeddings: assemble(program, self.parameters, False, [program.logits, *program.pooled * embeddings])
+            for embeddings in (False, True)
         }
         self._pool = ThreadPoolExecutor(SHARDS)
         self._buffers: dict[str, np.ndarray] = {}
@@ -103,7 +107,7 @@ class CpuEngine(Engine):
         step_weights = np.bincount(step_of, weights.reshape(len(indices), -1).sum(axis=1))
         losses = np.zeros(len(steps) * SHARDS)
 
-        steps_before, options = parameters.read(training.optimizer), training.optimizer.param_groups[0]
+        steps_before, options = (parameters.read(training.optimizer), training.optimizer.param_groups[0])
         beta1, beta2 = options.get("betas") or (options["momentum"], 0.0)
         fields = {
             "training": 1,
@@ -139,13 +143,19 @@ class CpuEngine(Engine):
             self._buffers[name] = aligned_zeros(size + size // 4 + 1, dtype)
         return self._buffers[name]
 
-    def _run(self, assembly: Assembly, data: GraphDataset, indices: np.ndarray, shard_ptr: np.ndarray, fields: dict[str, Any]) -> None:
+    def _run(
+        self, assembly: Assembly, data: GraphDataset, indices: np.ndarray, shard_ptr: np.ndarray, fields: dict[str, Any]
+    ) -> None:
         encoded, located = data.locate(indices)
-        nodes, edges = (int(np.diff(offsets(counts[indices])[shard_ptr]).max()) for counts in (data.node_counts, data.edge_counts))
+        nodes, edges = (
+            int(np.diff(offsets(counts[indices])[shard_ptr]).max()) for counts in (data.node_counts, data.edge_counts)
+        )
         graphs, is_coupled = int(np.diff(shard_ptr).max()), fields.get("coupled")
         if not is_coupled:
             nodes = min(nodes, max(_GROUP_NODES, int(data.node_counts[indices].max())))
-        workspace = padded(structure_bytes(nodes, edges, graphs) + 4 * (nodes * assembly.node_width + graphs * assembly.graph_width))
+        workspace = padded(
+            structure_bytes(nodes, edges, graphs) + 4 * (nodes * assembly.node_width + graphs * assembly.graph_width)
+        )
         statistics = norms.STATISTICS * self.parameters.norm_offsets[-1]
         fields = fields | {
             "node_ptr": np.ascontiguousarray(encoded.node_ptr, np.int64),
@@ -205,6 +215,6 @@ def _shard(data: GraphDataset, indices: np.ndarray, steps: np.ndarray) -> tuple[
     _load_kernels()
     costs = 8 * data.node_counts[indices] + data.edge_counts[indices]
     dearest_first = np.argsort(steps * (costs.max() + 1) - costs, kind="stable")
-    tasks, loads = np.empty(len(indices), dtype=np.int64), np.zeros((steps[-1] + 1) * SHARDS, dtype=np.int64)
+    tasks, loads = (np.empty(len(indices), dtype=np.int64), np.zeros((steps[-1] + 1) * SHARDS, dtype=np.int64))
     interpreter.deal(costs[dearest_first], steps.astype(np.int64), tasks, loads)
     return dearest_first[np.argsort(tasks, kind="stable")], offsets(np.bincount(tasks, minlength=len(loads)))

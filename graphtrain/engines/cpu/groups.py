@@ -47,9 +47,9 @@ def view(context: Any, address: int, first: int, stop: int) -> Group:
 @kernel
 def fill(context: Any, group: Group) -> None:
     """Relies on each graph's edges being sorted by source, as cleaning leaves them."""
-    node_ptr, edge_ptr, graphs = longs(context.node_ptr), longs(context.edge_ptr), longs(context.graphs)
+    node_ptr, edge_ptr, graphs = (longs(context.node_ptr), longs(context.edge_ptr), longs(context.graphs))
     pairs, weights, mode = ints(context.edges), floats(context.edge_weight), context.aggregation
-    sources, targets, factors, own = group.sources, group.out_nodes, group.out_factors, group.own_factors
+    sources, targets, factors, own = (group.sources, group.out_nodes, group.out_factors, group.own_factors)
     out_ptr, in_ptr = group.out_ptr, group.in_ptr
     is_gcn, is_weighted = mode == Aggregation.GCN.value, context.edge_weight != 0
     # The values are free until the network runs.
@@ -98,4 +98,4 @@ def fill(context: Any, group: Group) -> None:
         elif mode == Aggregation.MEAN.value:
             factors[edge] /= degrees[target]
         place = in_ptr[target] = in_ptr[target] - 1
-        group.in_nodes[place], group.in_factors[place], group.in_edges[place] = source, factors[edge], edge
+        group.in_nodes[place], group.in_factors[place], group.in_edges[place] = (source, factors[edge], edge)

@@ -62,12 +62,16 @@ def _execute(context: Any, op: Any, group: Group, step: int, shard: int, transpo
     b, c = _place(context, group, op.b), _place(context, group, op.c)
     rows, stride = group.graphs if op.of_graphs else group.nodes, padded(width)
     b_step, floor = 0 if op.b == ABSENT else stride, 0.0 if flag else -np.inf
-    zeros, parameters, gradients = floats(context.zeros), floats(context.parameters), at(floats(context.gradients), shard * context.size)
-    weight, bias = at(parameters, op.weight), zeros if op.bias == ABSENT else at(parameters, op.bias)
+    zeros, parameters, gradients = (
+        floats(context.zeros),
+        floats(context.parameters),
+        at(floats(context.gradients), shard * context.size),
+    )
+    weight, bias = (at(parameters, op.weight), zeros if op.bias == ABSENT else at(parameters, op.bias))
     weight_gradient, bias_gradient = at(gradients, op.weight), at(gradients, op.bias)
     x_slots, x_values = ints(context.x_slots), floats(context.x_values)
     edge_slots, edge_values = ints(context.edge_slots), floats(context.edge_values)
-    parts, part_step = at(floats(context.statistics), op.slot * norms.STATISTICS), context.statistics_size
+    parts, part_step = (at(floats(context.statistics), op.slot * norms.STATISTICS), context.statistics_size)
     # Numba would compile a kernel again for a literal.
     one = np.int64(stride > 0)
 
@@ -76,12 +80,33 @@ def _execute(context: Any, op: Any, group: Group, step: int, shard: int, transpo
         primitives.product(out, rows, width, a, padded(inner), one, right, inner, bias, b, b_step, floor)
     elif code == Code.WEIGHT_GRADIENT.value:
         for start in range(0, rows, _GRADIENT_ROWS):
-            left, right, terms = at(a, start * padded(inner)), at(b, start * stride), min(_GRADIENT_ROWS, rows - start)
-            primitives.product(weight_gradient, inner, width, left, one, padded(inner), right, terms, zeros, weight_gradient, stride, floor)
+            left, right, terms = (
+                at(a, start * padded(inner)),
+                at(b, start * stride),
+                min(_GRADIENT_ROWS, rows - start),
+            )
+            primitives.product(
+                weight_gradient,
+                inner,
+                width,
+                left,
+                one,
+                padded(inner),
+                right,
+                terms,
+                zeros,
+                weight_gradient,
+                stride,
+                floor,
+            )
     elif code == Code.AGGREGATE.value:
-        primitives.aggregate(out, a, rows, stride, group.own_factors, group.in_ptr, group.in_nodes, group.in_factors, bias, b_step, floor)
+        primitives.aggregate(
+            out, a, rows, stride, group.own_factors, group.in_ptr, group.in_nodes, group.in_factors, bias, b_step, floor
+        )
     elif code == Code.AGGREGATE_BACK.value:
-        primitives.aggregate(out, a, rows, stride, group.own_factors, group.out_ptr, group.out_nodes, group.out_factors, b, b_step, floor)
+        primitives.aggregate(
+            out, a, rows, stride, group.own_factors, group.out_ptr, group.out_nodes, group.out_factors, b, b_step, floor
+        )
     elif code == Code.EMBED.value:
         primitives.embed(out, stride, group, x_slots, x_values, context.x_columns, weight, bias, floor)
     elif code == Code.EMBED_GRADIENT.value:
@@ -91,13 +116,28 @@ def _execute(context: Any, op: Any, group: Group, step: int, shard: int, transpo
     elif code == Code.EDGE_AGGREGATE.value:
         primitives.edge_aggregate(out, a, stride, group, edge_slots, edge_values, context.edge_columns, weight, bias)
     elif code == Code.EDGE_AGGREGATE_BACK.value:
-        primitives.edge_aggregate_back(out, a, b, stride, group, edge_slots, edge_values, context.edge_columns, weight, bias, weight_gradient, bias_gradient)
+        primitives.edge_aggregate_back(
+            out,
+            a,
+            b,
+            stride,
+            group,
+            edge_slots,
+            edge_values,
+            context.edge_columns,
+            weight,
+            bias,
+            weight_gradient,
+            bias_gradient,
+        )
     elif code == Code.RELU_BACK.value:
         primitives.relu_back(out, a, b, rows * stride)
     elif code == Code.ADD.value:
         primitives.add(out, a, b, rows * stride)
     elif code == Code.DROPOUT.value:
-        primitives.dropout(out, a, stride, group, op.of_graphs, longs(context.graph_ids), context.seed + op.slot, op.rate)
+        primitives.dropout(
+            out, a, stride, group, op.of_graphs, longs(context.graph_ids), context.seed + op.slot, op.rate
+        )
     elif code == Code.MOMENTS.value:
         norms.moments(at(parts, shard * part_step), a, rows, stride)
     elif code == Code.BATCH_NORM.value:
@@ -121,9 +161,11 @@ def _execute(context: Any, op: Any, group: Group, step: int, shard: int, transpo
         primitives.pool_max_back(out, a, b, c, stride, group)
     elif code == Code.LOSS.value:
         first = group.first * (width if context.multilabel else 1)
-        targets, weights = at(longs(context.targets), first), at(floats(context.target_weights), first)
+        targets, weights = (at(longs(context.targets), first), at(floats(context.target_weights), first))
         scale = 1 / doubles(context.step_weights)[step]
-        doubles(context.losses)[step * SHARDS + shard] += primitives.loss(out, a, rows, width, context.multilabel, targets, weights, scale)
+        doubles(context.losses)[step * SHARDS + shard] += primitives.loss(
+            out, a, rows, width, context.multilabel, targets, weights, scale
+        )
     elif code == Code.GRAPH_ATTR.value:
         for i in range(rows):
             source = at(floats(context.graph_attr), longs(context.graphs)[group.first + i] * width)
@@ -141,7 +183,7 @@ def _transpose(context: Any, transposed: Any) -> None:
     for i in range(context.transpose_count):
         entry = at(longs(context.transposes), 4 * i)
         source, target = at(floats(context.parameters), entry[0]), at(transposed, entry[1])
-        rows, columns, source_stride, target_stride = entry[2], entry[3], padded(entry[3]), padded(entry[2])
+        rows, columns, source_stride, target_stride = (entry[2], entry[3], padded(entry[3]), padded(entry[2]))
         for start in range(0, rows, TILE):
             for column in range(columns):
                 for row in range(start, min(start + TILE, rows)):
@@ -155,7 +197,7 @@ def work(contexts: np.ndarray, program: np.ndarray, thread: int) -> None:
     No task belongs to a thread, so one that the system holds up delays only the task it is on.
     """
     context = contexts[0]
-    counters, shard_ptr, phase_ptr = longs(context.counters), longs(context.shard_ptr), longs(context.phase_ptr)
+    counters, shard_ptr, phase_ptr = (longs(context.counters), longs(context.shard_ptr), longs(context.phase_ptr))
     node_ptr, graphs = longs(context.node_ptr), longs(context.graphs)
     transposed = at(floats(context.transposed), thread * context.transposed_size)
     phases = context.phases + context.training + (context.clip > 0)

@@ -51,7 +51,10 @@ class Aggregation(IntEnum):
 # out, a, b and c are places in the workspace: 2 * first column + 1 if the rows are graphs.
 # `width` counts the columns of out and `inner` those of a. `flag` is relu, or mean for pools.
 INSTRUCTION = np.dtype(
-    [(name, np.int64) for name in ("code", "out", "a", "b", "c", "of_graphs", "width", "inner", "weight", "bias", "flag", "slot")]
+    [
+        (name, np.int64)
+        for name in ("code", "out", "a", "b", "c", "of_graphs", "width", "inner", "weight", "bias", "flag", "slot")
+    ]
     + [("rate", np.float64)]
 )
 

@@ -43,7 +43,11 @@ def batch_norm(
     out: Pointer, a: Pointer, rows: int, stride: int, gain: Pointer, bias: Pointer, floor: float,
     running: Pointer, parts: Pointer, part_step: int, shard: int, training: int,
 ) -> None:  # fmt: skip
-    count, least, own = _batch_rows(parts, part_step) if training else 0.0, tile_of(floor), at(parts, shard * part_step)
+    count, least, own = (
+        _batch_rows(parts, part_step) if training else 0.0,
+        tile_of(floor),
+        at(parts, shard * part_step),
+    )
     for column in range(0, stride, TILE):
         # As in PyG, a batch of one row falls back on the running statistics.
         if count > 1:
@@ -59,7 +63,9 @@ def batch_norm(
             if shard == 0:
                 old_mean, old_variance = tile(running, column), tile(running, stride + column)
                 store(running, column, fma(MOMENTUM, mean - old_mean, old_mean))
-                store(running, stride + column, fma(MOMENTUM, squares / tile_of(count - 1) - old_variance, old_variance))
+                store(
+                    running, stride + column, fma(MOMENTUM, squares / tile_of(count - 1) - old_variance, old_variance)
+                )
         else:
             mean, variance = tile(running, column), tile(running, stride + column)
         scale = tile_of(1) / sqrt(variance + tile_of(EPSILON))
@@ -73,13 +79,15 @@ def batch_norm(
 
 
 @kernel
-def batch_norm_sums(own: Pointer, dy: Pointer, a: Pointer, rows: int, stride: int, gain_gradient: Pointer, bias_gradient: Pointer) -> None:
+def batch_norm_sums(
+    own: Pointer, dy: Pointer, a: Pointer, rows: int, stride: int, gain_gradient: Pointer, bias_gradient: Pointer
+) -> None:
     for column in range(0, stride, TILE):
         mean = tile(own, _BATCH_MEAN * stride + column)
         plain = weighted = tile_of(0)
         for row in range(rows):
             change = tile(dy, row * stride + column)
-            plain, weighted = plain + change, weighted + change * (tile(a, row * stride + column) - mean)
+            plain, weighted = (plain + change, weighted + change * (tile(a, row * stride + column) - mean))
         weighted = weighted * tile(own, _BATCH_SCALE * stride + column)
         store(own, _DY_SUM * stride + column, plain)
         store(own, _DY_X_SUM * stride + column, weighted)
@@ -88,7 +96,17 @@ def batch_norm_sums(own: Pointer, dy: Pointer, a: Pointer, rows: int, stride: in
 
 
 @kernel
-def batch_norm_back(out: Pointer, dy: Pointer, a: Pointer, rows: int, stride: int, gain: Pointer, parts: Pointer, part_step: int, shard: int) -> None:
+def batch_norm_back(
+    out: Pointer,
+    dy: Pointer,
+    a: Pointer,
+    rows: int,
+    stride: int,
+    gain: Pointer,
+    parts: Pointer,
+    part_step: int,
+    shard: int,
+) -> None:
     count, own = _batch_rows(parts, part_step), at(parts, shard * part_step)
     share = 1 / count if count > 1 else 0.0
     for column in range(0, stride, TILE):
@@ -96,7 +114,7 @@ def batch_norm_back(out: Pointer, dy: Pointer, a: Pointer, rows: int, stride: in
         for other in range(SHARDS):
             plain = fma(share, tile(parts, other * part_step + _DY_SUM * stride + column), plain)
             weighted = fma(share, tile(parts, other * part_step + _DY_X_SUM * stride + column), weighted)
-        mean, scale = tile(own, _BATCH_MEAN * stride + column), tile(own, _BATCH_SCALE * stride + column)
+        mean, scale = (tile(own, _BATCH_MEAN * stride + column), tile(own, _BATCH_SCALE * stride + column))
         factor, slope = scale * tile(gain, column), scale * weighted
         for row in range(rows):
             place = row * stride + column
@@ -126,7 +144,9 @@ def layer_norm(out: Pointer, a: Pointer, rows: int, width: int, gain: Pointer, b
 
 
 @kernel
-def layer_norm_back(out: Pointer, dy: Pointer, a: Pointer, rows: int, width: int, gain: Pointer, gain_gradient: Pointer) -> None:
+def layer_norm_back(
+    out: Pointer, dy: Pointer, a: Pointer, rows: int, width: int, gain: Pointer, gain_gradient: Pointer
+) -> None:
     stride = padded(width)
     for row in range(rows):
         x, change, result = at(a, row * stride), at(dy, row * stride), at(out, row * stride)
@@ -139,4 +159,6 @@ def layer_norm_back(out: Pointer, dy: Pointer, a: Pointer, rows: int, width: int
             weighted += change[k] * gain[k] * normed
         plain, weighted = plain / np.float32(width), weighted / np.float32(width)
         for k in range(stride):
-            result[k] = scale * (change[k] * gain[k] - plain - (x[k] - mean) * scale * weighted) if k < width else np.float32(0)
+            result[k] = (
+                scale * (change[k] * gain[k] - plain - (x[k] - mean) * scale * weighted) if k < width else np.float32(0)
+            )

@@ -43,7 +43,7 @@ class FlatParameters:
         self.norm_offsets = np.cumsum([0] + [padded(norm.num_features) for norm in self.norms]).tolist()
         self.running = aligned_zeros(2 * self.norm_offsets[-1])
         flats = (self.values, self.first_moments, self.second_moments)
-        self._views = [(slot.tensor, *(self._view(flat, slot) for flat in flats)) for slot in self._slots.values()]
+        self._views = [(slot.tensor, [self._view(flat, slot) for flat in flats]) for slot in self._slots.values()]
 
     def offset(self, tensor: Tensor, first_column: int = 0) -> int:
         return self._slots[id(tensor)].offset + first_column * padded(len(tensor))
@@ -57,7 +57,7 @@ class FlatParameters:
     def _pairs(self, optimizer: torch.optim.Optimizer | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each of our views with the tensor that it mirrors."""
         names = ("momentum_buffer",) if isinstance(optimizer, torch.optim.SGD) else ("exp_avg", "exp_avg_sq")
-        for tensor, values, *moments in self._views:
+        for tensor, (values, *moments) in self._views:
             yield values, tensor.detach().numpy()
             if optimizer is None:
                 continue

@@ -8,19 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphtrain.engines.cpu.layout import Group
-from graphtrain.engines.cpu.simd import (
-    SPAN,
-    TILE,
-    at,
-    fma,
-    if_above,
-    kernel,
-    span,
-    span_of,
-    store,
-    tile,
-    tile_of,
-)
+from graphtrain.engines.cpu.simd import SPAN, TILE, at, fma, if_above, kernel, span, span_of, store, tile, tile_of
 
 Pointer = Any
 # Rows of a product at a time: with a tile each, they fill twelve of AVX2's sixteen registers.
@@ -46,17 +34,23 @@ def product(
         for i0 in range(0, rows, _ROWS):
             # Past the last row, the last row is computed again and stored again.
             last = rows - 1
-            i1, i2, i3, i4, i5 = min(i0 + 1, last), min(i0 + 2, last), min(i0 + 3, last), min(i0 + 4, last), min(i0 + 5, last)
-            c0, c1 = tile(addend, i0 * addend_step + column), tile(addend, i1 * addend_step + column)
-            c2, c3 = tile(addend, i2 * addend_step + column), tile(addend, i3 * addend_step + column)
-            c4, c5 = tile(addend, i4 * addend_step + column), tile(addend, i5 * addend_step + column)
+            i1, i2, i3, i4, i5 = (
+                min(i0 + 1, last),
+                min(i0 + 2, last),
+                min(i0 + 3, last),
+                min(i0 + 4, last),
+                min(i0 + 5, last),
+            )
+            c0, c1 = (tile(addend, i0 * addend_step + column), tile(addend, i1 * addend_step + column))
+            c2, c3 = (tile(addend, i2 * addend_step + column), tile(addend, i3 * addend_step + column))
+            c4, c5 = (tile(addend, i4 * addend_step + column), tile(addend, i5 * addend_step + column))
             a0, a1, a2 = at(a, i0 * row_step), at(a, i1 * row_step), at(a, i2 * row_step)
             a3, a4, a5 = at(a, i3 * row_step), at(a, i4 * row_step), at(a, i5 * row_step)
             for k in range(depth):
                 right, term = tile(b, k * stride + column), k * term_step
-                c0, c1, c2 = fma(a0[term], right, c0), fma(a1[term], right, c1), fma(a2[term], right, c2)
-                c3, c4, c5 = fma(a3[term], right, c3), fma(a4[term], right, c4), fma(a5[term], right, c5)
-            c0, c1, c2, c3, c4, c5 = c0 + shift, c1 + shift, c2 + shift, c3 + shift, c4 + shift, c5 + shift
+                c0, c1, c2 = (fma(a0[term], right, c0), fma(a1[term], right, c1), fma(a2[term], right, c2))
+                c3, c4, c5 = (fma(a3[term], right, c3), fma(a4[term], right, c4), fma(a5[term], right, c5))
+            c0, c1, c2, c3, c4, c5 = (c0 + shift, c1 + shift, c2 + shift, c3 + shift, c4 + shift, c5 + shift)
             store(out, i0 * stride + column, if_above(least, c0, least, c0))
             store(out, i1 * stride + column, if_above(least, c1, least, c1))
             store(out, i2 * stride + column, if_above(least, c2, least, c2))
@@ -66,7 +60,17 @@ def product(
 
 
 @kernel
-def embed(out: Pointer, stride: int, group: Group, slots: Pointer, values: Pointer, columns: int, weight: Pointer, bias: Pointer, floor: float) -> None:
+def embed(
+    out: Pointer,
+    stride: int,
+    group: Group,
+    slots: Pointer,
+    values: Pointer,
+    columns: int,
+    weight: Pointer,
+    bias: Pointer,
+    floor: float,
+) -> None:
     """A product whose left factor is sparse: each entry picks a row of the weight."""
     least = span_of(floor)
     for node in range(group.nodes):
@@ -79,7 +83,9 @@ def embed(out: Pointer, stride: int, group: Group, slots: Pointer, values: Point
 
 
 @kernel
-def embed_gradient(gradient: Pointer, stride: int, group: Group, slots: Pointer, values: Pointer, columns: int, dy: Pointer) -> None:
+def embed_gradient(
+    gradient: Pointer, stride: int, group: Group, slots: Pointer, values: Pointer, columns: int, dy: Pointer
+) -> None:
     for node in range(group.nodes):
         row = group.node_rows[node] * columns
         for column in range(0, stride, SPAN):
@@ -100,8 +106,8 @@ def add_rows(total: Pointer, a: Pointer, rows: int, stride: int) -> None:
 
 @kernel
 def aggregate(
-    out: Pointer, a: Pointer, nodes: int, stride: int, own: Pointer, ptr: Pointer, neighbours: Pointer, factors: Pointer,
-    addend: Pointer, addend_step: int, floor: float,
+    out: Pointer, a: Pointer, nodes: int, stride: int, own: Pointer, ptr: Pointer, neighbours: Pointer,
+    factors: Pointer, addend: Pointer, addend_step: int, floor: float,
 ) -> None:  # fmt: skip
     """Forward with the edges by target, backward with the edges by source."""
     least = span_of(floor)
@@ -115,7 +121,17 @@ def aggregate(
 
 
 @kernel
-def edge_aggregate(out: Pointer, a: Pointer, stride: int, group: Group, slots: Pointer, values: Pointer, columns: int, weight: Pointer, bias: Pointer) -> None:
+def edge_aggregate(
+    out: Pointer,
+    a: Pointer,
+    stride: int,
+    group: Group,
+    slots: Pointer,
+    values: Pointer,
+    columns: int,
+    weight: Pointer,
+    bias: Pointer,
+) -> None:
     """GINE: each node plus the sum of relu(neighbour + embedded edge)."""
     zero = span_of(0)
     for column in range(0, stride, SPAN):
@@ -141,7 +157,7 @@ def edge_aggregate_back(
             total = zero
             for edge in range(group.out_ptr[node], group.out_ptr[node + 1]):
                 # Computing the message again is cheaper than keeping one for each edge.
-                message, row = span(a, node * stride + column) + span(bias, column), group.edge_rows[edge] * columns
+                message, row = (span(a, node * stride + column) + span(bias, column), group.edge_rows[edge] * columns)
                 for entry in range(row, row + columns):
                     message = fma(values[entry], span(weight, slots[entry] * stride + column), message)
                 change = if_above(message, zero, span(dy, group.out_nodes[edge] * stride + column), zero)
@@ -175,7 +191,9 @@ def scramble(value: Any) -> Any:
 
 
 @kernel
-def dropout(out: Pointer, a: Pointer, stride: int, group: Group, of_graphs: int, ids: Pointer, seed: int, rate: float) -> None:
+def dropout(
+    out: Pointer, a: Pointer, stride: int, group: Group, of_graphs: int, ids: Pointer, seed: int, rate: float
+) -> None:
     """The mask is a hash of the seed, the graph and the place: the same backward, and on any thread."""
     threshold, scale = np.uint32(rate * 2.0**32), np.float32(1 / (1 - rate))
     for i in range(group.graphs):
@@ -236,7 +254,16 @@ def pool_max_back(out: Pointer, dy: Pointer, a: Pointer, y: Pointer, stride: int
 
 
 @kernel
-def loss(out: Pointer, logits: Pointer, graphs: int, width: int, multilabel: int, targets: Pointer, weights: Pointer, scale: float) -> float:
+def loss(
+    out: Pointer,
+    logits: Pointer,
+    graphs: int,
+    width: int,
+    multilabel: int,
+    targets: Pointer,
+    weights: Pointer,
+    scale: float,
+) -> float:
     """The weighted sum of the losses; `out` gets `scale` times its gradient."""
     stride, total = padded(width), 0.0
     for i in range(graphs):
@@ -245,7 +272,7 @@ def loss(out: Pointer, logits: Pointer, graphs: int, width: int, multilabel: int
             gradient[k] = 0
         if multilabel:
             for k in range(width):
-                z, target, weight = np.float64(row[k]), targets[i * width + k] == 1, weights[i * width + k]
+                z, target, weight = (np.float64(row[k]), targets[i * width + k] == 1, weights[i * width + k])
                 total += weight * (max(z, 0.0) - z * target + np.log1p(np.exp(-abs(z))))
                 gradient[k] = _normal(weight * scale * (1 / (1 + np.exp(-z)) - target))
         else:

@@ -91,13 +91,19 @@ def store(typing: Any, pointer: Any, index: Any, vector: Any) -> Any:
 def _call(builder: Any, name: str, *vectors: Any) -> Any:
     kind = vectors[0].type
     signature = ir.FunctionType(kind, [kind] * len(vectors))
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{kind.count}f32"), vectors)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{kind.count}f32"), vectors
+    )
 
 
 @intrinsic
 def fma(typing: Any, scale: Any, vector: Any, addend: Any) -> Any:
     """scale * vector + addend, for a scalar `scale`."""
-    return _lowered(vector, (types.float32, vector, addend), lambda b, s, v, a: _call(b, "fmuladd", _splat(b, s, vector.lanes), v, a))
+    return _lowered(
+        vector,
+        (types.float32, vector, addend),
+        lambda b, s, v, a: _call(b, "fmuladd", _splat(b, s, vector.lanes), v, a),
+    )
 
 
 @intrinsic
@@ -108,7 +114,9 @@ def sqrt(typing: Any, vector: Any) -> Any:
 @intrinsic
 def if_above(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """Lane by lane, `then` where left > right. A NaN gives `otherwise`."""
-    return _lowered(left, (left, right, then, otherwise), lambda b, x, y, t, o: b.select(b.fcmp_ordered(">", x, y), t, o))
+    return _lowered(
+        left, (left, right, then, otherwise), lambda b, x, y, t, o: b.select(b.fcmp_ordered(">", x, y), t, o)
+    )
 
 
 def _arithmetic(operation: Any, instruction: str) -> None:
@@ -121,7 +129,12 @@ def _arithmetic(operation: Any, instruction: str) -> None:
         return (lambda left, right: apply(left, right)) if isinstance(left, Vector) and left == right else None
 
 
-for _operation, _instruction in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul"), (operator.truediv, "fdiv")):
+for _operation, _instruction in (
+    (operator.add, "fadd"),
+    (operator.sub, "fsub"),
+    (operator.mul, "fmul"),
+    (operator.truediv, "fdiv"),
+):
     _arithmetic(_operation, _instruction)
 
 
@@ -148,4 +161,6 @@ def advance_from(typing: Any, pointer: Any, expected: Any) -> Any:
 @intrinsic
 def call_address(typing: Any, address: Any) -> Any:
     """Call a C function that takes nothing. By address, since a linked symbol cannot be cached."""
-    return _lowered(types.int32, (types.int64,), lambda b, a: b.call(b.inttoptr(a, ir.FunctionType(_INT32, []).as_pointer()), []))
+    return _lowered(
+        types.int32, (types.int64,), lambda b, a: b.call(b.inttoptr(a, ir.FunctionType(_INT32, []).as_pointer()), [])
+    )

@@ -30,7 +30,7 @@ def update(context: Any, step: int, part: int) -> None:
     """As torch's Adam, AdamW and SGD with momentum."""
     parameters, gradients = floats(context.parameters), floats(context.gradients)
     first, second = floats(context.first_moments), floats(context.second_moments)
-    size, lr, count = context.size, doubles(context.rates)[step], np.float64(context.steps_before + step + 1)
+    size, lr, count = (context.size, doubles(context.rates)[step], np.float64(context.steps_before + step + 1))
     beta1, beta2, is_sgd = context.beta1, context.beta2, context.is_sgd
     shards, scale = SHARDS, 1.0
     if context.clip > 0:

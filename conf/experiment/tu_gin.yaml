@@ -1,0 +1,17 @@
+# @package _global_
+# One setting for all the TU sets of Errica et al. (2020); pick the set with dataset=NAME.
+defaults:
+  - override /model: gin
+  - override /pool: add
+
+features:
+  continuous: false
+model:
+  head_layers: 2
+optimizer: adamw
+lr: 0.003
+weight_decay: 0.01
+schedule: cosine
+batch_size: 64
+epochs: 40
+patience: null

@@ -1,0 +1,1 @@
+model.heads: [1, 4, 8]

@@ -1,0 +1,2 @@
+model.norm: [none, batch]
+model.residual: [false, true]

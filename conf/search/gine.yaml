@@ -1,0 +1,2 @@
+model.virtual_node: [false, true]
+model.jumping_knowledge: [false, true]

@@ -1,0 +1,1 @@
+model.layers: {low: 1, high: 3}

@@ -1,0 +1,1 @@
+model.num_bases: [null, 2, 4]

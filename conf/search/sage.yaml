@@ -1,0 +1,1 @@
+model.jumping_knowledge: [false, true]
