@@ -69,7 +69,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("train", "-m", "--multirun", action="store_true", help="sweep over values such as lr=0.01,0.001")
     add("train", "-c", "--cfg", choices=["job"], help="print the config and stop")
     add(
-        "train inspect tune",
+        "train inspect tune evaluate predict resume reproduce",
         "-cd",
         "--config-dir",
         type=Path,
@@ -153,6 +153,9 @@ def _show_training(result: Any) -> Show:
     from graphtrain import terminal
 
     def show() -> int:
+        # A rank other than 0 has nothing to show.
+        if result is None:
+            return 0
         if hasattr(result, "summary"):
             terminal.show_sweep(result)
             return 1 if result.failed else 0
@@ -179,36 +182,21 @@ def _train(options: argparse.Namespace) -> Show:
 
         return lambda: print(yaml.safe_dump(config.model_dump(), sort_keys=False), end="")
 
-    from graphtrain.commands.follow import follow
+    from graphtrain.commands.follow import in_team
     from graphtrain.commands.train import train
-    from graphtrain.training.distributed import launched_team
 
-    if team := launched_team(config.num_devices):
-        if config.num_devices not in (1, team.size):
-            raise InputError(
-                f"num_devices={config.num_devices}, but {team.size} processes were launched. "
-                "It counts those on all machines."
-            )
-        if team.rank > 0:
-            follow(team, config.device)
-            return lambda: 0
-        config = config.but(num_devices=team.size)
-    return _show_training(train(config, options.command, launcher))
+    return _show_training(in_team(config, lambda config: train(config, options.command, launcher)))
 
 
 def _resume(options: argparse.Namespace) -> Show:
-    from graphtrain.commands.follow import follow
+    from graphtrain.commands.follow import in_team
     from graphtrain.commands.resume import resume
     from graphtrain.runs.folder import RunFolder
-    from graphtrain.training.distributed import launched_team
 
     folder = RunFolder.open(options.run)
-    if folder.kind == "run" and not folder.is_finished:
-        config = folder.config()
-        if (team := launched_team(config.num_devices)) and team.rank > 0:
-            follow(team, config.device)
-            return lambda: 0
-    return _show_training(resume(options.run, options.trust_code))
+    if folder.kind != "run" or folder.is_finished:
+        return _show_training(resume(options.run, options.trust_code))
+    return _show_training(in_team(folder.config(), lambda _: resume(options.run, options.trust_code)))
 
 
 def _tune(options: argparse.Namespace) -> Show:

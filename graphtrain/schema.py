@@ -88,6 +88,7 @@ class ReadOptions(Section):
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None
     label_file: Text | None = None
+    correlation: bool | None = None
     threshold: NonNegativeFloat | None = None
     top_k: PositiveInt | None = None
 

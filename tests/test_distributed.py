@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from samples import read_json, read_rows, rings_and_stars, write_jsonl
 
+from graphtrain.commands.jobs import run_jobs
 from graphtrain.training.distributed import Team, launched_team
 
 
@@ -113,3 +114,13 @@ def test_hydras_launchers_give_the_same_results(command, small, launcher, settin
     assert read_rows(f"launched/{last}/predictions.csv") == read_rows(f"here/{last}/predictions.csv")
     assert read_json("launched/status.json")["state"] == "finished"
     assert Path("launched/launcher/.submitit").is_dir() == ("submitit" in launcher)
+
+
+def test_a_killed_worker_costs_only_its_own_job(tmp_path):
+    def task(index):
+        if index == 0:
+            os._exit(9)
+        (tmp_path / str(index)).touch()
+
+    run_jobs(task, 3, "Job", 2, [], tmp_path)
+    assert [(tmp_path / str(index)).exists() for index in range(3)] == [False, True, True]

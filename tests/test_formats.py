@@ -230,3 +230,41 @@ def test_a_pyg_dataset_class_named_in_yaml(command):
         },
     )
     assert command("inspect", "--config-dir", "my", "dataset=fake", "--json").json["data"]["graphs"] == 40
+
+
+def test_a_label_table_is_joined_by_any_column_that_names_the_graphs():
+    write_graphs("set", {f"g{n}.gml": path_graph(n) for n in (1, 2, 10)})
+    write_files("set", {"labels.csv": "subject,label\ng1,a\ng10,c\ng2,b\n"})
+    np.save("stack.npy", np.zeros((3, 2, 2)))
+    Path("labels.csv").write_text("graph_id,label\n3,c\n1,a\n2,b\n")
+    assert dataset_of("set").targets.tolist() == dataset_of("stack.npy").targets.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("ending", ["graphml", "gexf", "json"])
+@pytest.mark.parametrize(("change", "message"), [("n9", "unknown node 'n1'"), ("n0", "duplicate|unknown node")])
+def test_a_graph_file_with_an_unknown_or_repeated_node(ending, change, message):
+    path = Path(write_graphs("set", {f"a/1.{ending}": path_graph(2), f"b/1.{ending}": path_graph(2)}), f"a/1.{ending}")
+    path.write_text(path.read_text().replace('"n1"', f'"{change}"', 1))
+    with pytest.raises(InputError, match=message):
+        dataset_of("set")
+
+
+def test_train_and_test_folders_are_the_split_and_not_the_classes(command):
+    names = [f"{part}/{label}/{i}.gml" for part in ("train", "test") for label in ("cat", "dog") for i in range(3)]
+    command("train", f"dataset.path={write_graphs('set', dict.fromkeys(names, path_graph(2)))}", "epochs=1", "out=run")
+    assert json.loads(Path("run/metrics.json").read_text())["data"]["classes"] == ["cat", "dog"]
+    assert json.loads(Path("run/split.json").read_text())["test"] == names[6:]
+
+
+def test_a_file_for_each_matrix_and_the_correlation_key():
+    Path("set").mkdir()
+    for i in range(2):
+        np.savez(f"set/s{i}.npz", matrix=np.abs(CORRELATION) - np.eye(4), label=i)
+    assert (dataset_of("set").ids.to_list(), dataset_of("set").graphs.node.names) == (["s0.npz", "s1.npz"], [])
+    assert len(dataset_of("set", dataset__correlation=True).graphs.node.names) == 4
+
+
+def test_na_among_true_and_false_is_a_missing_label():
+    Path("m.csv").write_text("smiles,y\nCC,TRUE\nCO,FALSE\nCN,NA\n")
+    with pytest.raises(InputError, match="no label"):
+        dataset_of("m.csv")

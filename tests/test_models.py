@@ -152,3 +152,15 @@ def test_the_manuals_own_models_train_and_need_trust_to_load(command, model, mon
     assert module not in sys.modules
     command("predict", "run", data, "--out", "p.csv", "--trust-code")
     assert len(read_rows("p.csv")) == 60
+
+
+def test_a_users_layer_is_tried_before_training(command):
+    shared = [
+        "train",
+        f"dataset.path={write_jsonl('g.jsonl', rings_and_stars(20))}",
+        "epochs=1",
+        "model.layer=torch_geometric.nn.TransformerConv",
+    ]
+    assert "must return model.hidden=64 columns" in command(*shared, "model.args.heads=4", status=2).err
+    assert not Path("outputs").exists()
+    command(*shared)

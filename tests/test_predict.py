@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 import torch
 from samples import awkward_graphs, probabilities, read_json, read_rows, rings_and_stars, write_jsonl
+from torch_geometric.data import Data
 
 import graphtrain
 
@@ -193,3 +194,44 @@ def test_inspect_prints_a_batch_and_writes_nothing(command):
     printed = command("inspect", "dataset.path=g.jsonl", "--batch").out
     assert all(words in printed for words in ("[[0 1 2 3]\n [1 0 3 2]]", "[0 0 1 1]", "[0 2 4]"))
     assert os.listdir() == ["g.jsonl"]  # noqa: PTH208
+
+
+def test_features_that_only_look_alike_are_refused():
+    def graphs(x):
+        return [Data(x=x.roll(i, 0), edge_index=torch.tensor([[0, 1], [1, 0]]), y=i % 2) for i in range(20)]
+
+    with warnings.catch_warnings(action="ignore"):
+        # PyG shifts labels that start at 1 when it makes them one-hot.
+        with pytest.raises(graphtrain.InputError, match="needs the node features"):
+            run = graphtrain.train(graphs(torch.tensor([1, 2, 3])), epochs=1)
+            graphtrain.load(run.path).predict([Data(pos=torch.eye(4), edge_index=torch.tensor([[0, 1], [1, 0]]))])
+        with pytest.raises(graphtrain.InputError, match="x of 3 values, but the data's has 4"):
+            graphtrain.load(graphtrain.train(graphs(torch.eye(3)), epochs=1).path).predict(graphs(torch.eye(4)))
+
+
+def test_spellings_of_a_category_match_and_a_bad_cell_costs_one_graph(command):
+    graphs = rings_and_stars(20)
+    command("train", f"dataset.path={write_tables('old', graphs, ('True', 'False'))}", "epochs=1", "out=run")
+    nodes = Path(write_tables("new", graphs, ("true", "FALSE")), "nodes.csv")
+    nodes.write_text(nodes.read_text() + "=19,99,abc,1,true\n")
+    for name in ("old", "new"):
+        command("predict", "run", name, "--out", f"{name}.csv")
+    assert read_rows("new.csv")[:19] == read_rows("old.csv")[:19]
+    assert "'abc' among numbers" in read_rows("new.csv")[19]["status"]
+
+
+def test_a_folder_of_edges_alone_can_be_scored(command):
+    Path(write_tables("set", rings_and_stars(20)), "nodes.csv").unlink()
+    command("train", "dataset.path=set", "epochs=1", "out=run")
+    Path("set/graphs.csv").unlink()
+    assert "20 rows" in command("predict", "run", "set", "--out", "p.csv").out
+
+
+def test_external_labels_are_matched_by_name(command):
+    Path("m.csv").write_text("smiles,a,b\n" + "CC,0,1\nCO,1,0\nCN,1,1\n" * 10)
+    command("train", "dataset.path=m.csv", "dataset.label=[a,b]", "epochs=3", "out=run")
+    first, second = (
+        command("evaluate", "run", "dataset.path=m.csv", f"dataset.label={order}", "--json").json
+        for order in ("[a,b]", "[b,a]")
+    )
+    assert first == second

@@ -191,3 +191,15 @@ def test_runs_stored_by_each_release_still_open(command, stored):
     assert all(
         p == pytest.approx(expected[graph], abs=1e-4) for graph, p in probabilities("run/predictions.csv").items()
     )
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m", "seed=0,1"]])
+def test_resume_refuses_a_changed_split_file(command, small, interrupt, sweep):
+    def write_split(train, test):
+        Path("s.json").write_text(json.dumps({"train": list(train), "val": [58, 59], "test": list(test)}))
+
+    write_split(range(40), range(40, 58))
+    interrupt(3)
+    command(*small, *sweep, "split=file", "split.path=s.json", "out=run", status=143)
+    write_split(range(18, 58), range(18))
+    assert "has changed" in command("resume", "run", status=2).err

@@ -219,3 +219,23 @@ def test_formulas_are_escaped_and_numbers_are_not():
 def test_our_reader_undoes_our_writer(ids):
     write_csv(Path("out.csv"), [pl.DataFrame({"id": ids, "label": "x"})])
     assert pl.concat(Sheet(Path("out.csv"), ReadOptions()).pieces(verbatim=["id"]))["id"].to_list() == ids
+
+
+def test_a_test_file_may_spell_its_headers_otherwise():
+    data = dataset_of(tables(), dataset__test_path=str(tables("test", SAVED["headers"])))
+    assert [graph | {"id": graph["id"].removeprefix("test/")} for graph in contents(data)] == EXPECTED * 2
+
+
+def test_written_indices_are_not_features_and_a_pair_is_not_a_decimal():
+    path = tables(nodes=None, edges="Unnamed: 0;EdgeID;graph_id;src;dst;feat\n0;5;007;a;b;1,0\n1;6;NA;a;b;0,1\n")
+    with pytest.raises(InputError, match="two ways"):
+        dataset_of(path)
+    assert dataset_of(path, dataset__decimal=".").graphs.edge.names == ["feat[0]", "feat[1]"]
+
+
+def test_node_ids_written_as_floats_and_suspicious_but_valid_files(command):
+    assert contents(dataset_of(tables(edges=CLEAN["edges"].replace("NA,1,", "NA,1.0,")))) == EXPECTED
+    path = tables(edges="graph_id,src,dst\n", graphs=CLEAN["graphs"].replace("7,sûr,52", "7,Toxique,52"))
+    warnings = "".join(command("inspect", f"dataset.path={path}", "--json").json["warnings"])
+    assert "kept apart: Toxique, toxique" in warnings
+    assert "No graph has an edge" in warnings

@@ -26,7 +26,7 @@ from graphtrain.models.network import build_network, scratch_temp_folder
 from graphtrain.runs.provenance import versions
 from graphtrain.schema import ModelSpec
 
-# Of the largest value. float32 is near 1e-6, and a GPU's TF32 near 1e-3.
+# Of the largest value. Rounding in float32 comes to about 1e-6.
 TOLERANCE = 1e-3
 LEAK_MB = 16
 EXTRAS = {
@@ -67,15 +67,16 @@ class Chain(nn.Module):
 
 def doctor(device: str, soak_steps: int) -> dict[str, Any]:
     devices = [torch.device("cpu")]
-    if device == "auto":
+    if device == "auto" and torch.cuda.is_available():
         devices += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    elif device != "cpu":
+    elif device not in ("auto", "cpu"):
         devices.append(resolve_device(device))
     checks = [] if device == "cpu" else [_gpu_check()]
-    with computing(None), scratch_temp_folder():
+    with computing(None), scratch_temp_folder(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for target in devices:
             checks += [_compare(name, build, target) for name, build in _networks()]
-            if soak_steps:
+            # A device that cannot run the chain has been reported already.
+            if soak_steps and checks[-1].ok:
                 checks.append(soak(Chain(), target, soak_steps))
     return {
         "versions": versions() | {"cuda": torch.version.cuda},

@@ -1,6 +1,7 @@
 """Opening the data that a config names, saying what was understood, and splitting it."""
 
 import re
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -89,6 +90,11 @@ def describe(data: Dataset) -> None:
         log.info(
             "Integers with few values are read as numbers. If they are categories, set dataset.categorical=[%s]", names
         )
+    spellings = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in task.classes]
+    if alike := [name for name, plain in zip(task.classes, spellings, strict=True) if spellings.count(plain) > 1]:
+        log.warning("Classes that differ only in spelling are kept apart: %s", listing(alike))
+    if not counts["edges"]:
+        log.warning("No graph has an edge. If some should, the file of edges is empty")
     if content.merged_edges:
         log.info("Merged %s", counted(content.merged_edges, "repeated edge"))
     if content.one_way_edges:

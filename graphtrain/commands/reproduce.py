@@ -33,6 +33,8 @@ def reproduce(path: Path, trust_code: bool) -> Reproduction:
         raise InputError(f"{path} is a search. Reproduce one of the runs that it ended with, such as {runs[0].path}.")
     config, recorded = original.config(), original.provenance()
     check_trust(config, original, trust_code)
+    # A launcher's jobs may have run on other machines than the one that gathered them.
+    recorded["hardware"], config = runs[0].provenance()["hardware"], config.but(threads=runs[0].config().threads)
     if not recorded["hardware"]["gpu"]:
         config = config.but(device="cpu")
     # A later release may choose another engine by itself.

@@ -20,6 +20,7 @@ from graphtrain.engines.devices import resolve_device
 from graphtrain.errors import InputError, RunError
 from graphtrain.events import log
 from graphtrain.files import write_json
+from graphtrain.models.network import try_out
 from graphtrain.runs import folder as names
 from graphtrain.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from graphtrain.runs.folder import RunFolder
@@ -80,15 +81,21 @@ def prepare(config: Config, data: Dataset, split: Split) -> Run:
         data, split.train, config.model, config.features.continuous, spec.graph_features, spec.categorical
     )
     reading = spec.read_options().but(label_file=None)
+    if data.source.format == "matrices":
+        reading = reading.but(correlation=bool(data.graphs.node.names or data.source.ignored))
     blueprint = Blueprint(
         config.model, config.pool.name, features, task, reading, spec.id, data.store.content.is_directed
     )
     graphs = GraphDataset.of(data, features)
     torch.manual_seed(config.seed)
     network = blueprint.build()
+    if config.model.runs_user_code:
+        try_out(network, config.model, graphs.batch(split.train[:2]))
     device = resolve_device(config.device)
     if team := distributed.launched_team(config.num_devices):
         device = team.device(device)
+    elif config.num_devices > 1 and device.index:
+        raise InputError("With num_devices, use device=cuda and pick the GPUs with CUDA_VISIBLE_DEVICES.")
     elif device.type == "cuda" and config.num_devices > torch.cuda.device_count():
         raise InputError(
             f"num_devices={config.num_devices}, but torch finds {torch.cuda.device_count()} GPUs here. "

@@ -10,8 +10,8 @@ from typing import Any
 import polars as pl
 
 from graphtrain.commands.jobs import run_jobs, with_threads
-from graphtrain.commands.loading import open_data
-from graphtrain.commands.train import failure, train_job
+from graphtrain.commands.loading import open_data, split_data
+from graphtrain.commands.train import data_hashes, failure, train_job
 from graphtrain.config import Composer, expand_sweep
 from graphtrain.errors import InputError, RunError
 from graphtrain.events import listening
@@ -58,8 +58,8 @@ def sweep(composer: Composer, arguments: Sequence[str], command: str, launcher: 
         try:
             configs.append(composer.compose(combination))
             at_once = min(configs[-1].jobs, len(combinations))
-            # Jobs side by side leave no cores for their folds to share.
-            config = with_threads(configs[-1], at_once).but(jobs=1) if at_once > 1 else configs[-1]
+            # `jobs` is spent on the sweep, and not again on each job's folds.
+            config = (configs[-1] if launcher else with_threads(configs[-1], at_once)).but(jobs=1)
             jobs.append({"values": values, "config": config.model_dump(), "error": None})
         except InputError as error:
             jobs.append({"values": values, "config": None, "error": str(error)})
@@ -72,13 +72,25 @@ def sweep(composer: Composer, arguments: Sequence[str], command: str, launcher: 
         )
     folder = RunFolder(Path(configs[0].out) if configs[0].out else new_path("sweep"))
     folder.require_unused()
-    # Data that all jobs share is packed here, once, and wrong data stops the sweep before it starts.
-    if all(config.dataset == configs[0].dataset and config.task == configs[0].task for config in configs):
-        open_data(configs[0])
     plan = {"swept": swept, "side_by_side": min(configs[0].jobs, len(jobs)), "jobs": jobs}
-    return finish_sweep(
-        folder, plan, {"command": command, "versions": versions(), "launcher": list(launcher)}, is_new=True
-    )
+    record = {"command": command, "versions": versions(), "launcher": list(launcher), "data_hashes": sweep_hashes(plan)}
+    return finish_sweep(folder, plan, record, is_new=True)
+
+
+def sweep_hashes(plan: dict[str, Any]) -> list[dict[str, str] | None]:
+    """Of each distinct data set and split. This packs them, once; if none is usable, the sweep stops."""
+    configs = [check(job["config"]) for job in plan["jobs"] if job["config"]]
+    hashes: list[dict[str, str] | None] = []
+    for config in {config.model_dump_json(include={"dataset", "task", "split"}): config for config in configs}.values():
+        try:
+            data = open_data(config)
+            hashes.append(data_hashes(data, split_data(data, config)))
+        except InputError as error:
+            hashes.append(None)
+            last_error = error
+    if not any(hashes):
+        raise last_error
+    return hashes
 
 
 def finish_sweep(folder: RunFolder, plan: dict[str, Any], record: dict[str, Any], is_new: bool) -> SweepResult:
@@ -119,6 +131,9 @@ def _gather(folder: RunFolder, plan: dict[str, Any], command: str, warnings: lis
             curves[index] = read_csv(run.folds()[0][0] / names.HISTORY)
     monitors = {job["config"]["monitor"] for job in plan["jobs"] if job["config"]}
     ranked_on = f"val_{monitors.pop() if len(monitors) == 1 else 'loss'}"
+    if ranked_on == "val_loss" and "class_weights" in plan["swept"]:
+        # Losses under different weights cannot be compared.
+        ranked_on = "val_balanced_accuracy"
     measures = [f"{part}_{name}" for part in ("val", "test") for name in METRICS] + [
         "seconds_per_epoch",
         "graphs_per_second",

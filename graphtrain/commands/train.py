@@ -1,5 +1,6 @@
 """`graphtrain train`: one run, or a study of folds and repeats."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from graphtrain.data.splits import Split
 from graphtrain.engines.devices import computing
 from graphtrain.errors import InputError, RunError, counted
 from graphtrain.events import listening, log
-from graphtrain.files import write_json
+from graphtrain.files import json_digest, write_json
 from graphtrain.runs.folder import METRICS, RunFolder, Transcript, describe_error, new_path
 from graphtrain.runs.provenance import provenance
 from graphtrain.schema import Config
@@ -48,7 +49,7 @@ def train(
     with listening(transcript):
         data, splits = within_study if isinstance(within_study, tuple) else load(config, checked=not within_study)
         if resuming:
-            require_same_data(folder, data)
+            require_same_data(folder, data, splits)
         folds = chosen_folds(config, splits)
         count = len(folds) * config.repeats
         if count > 1 and launched_team(config.num_devices):
@@ -56,11 +57,15 @@ def train(
                 "Under torchrun or srun, a command trains one run. "
                 "Pick it with split.fold=K and seed=N, one launch each."
             )
-        config = with_threads(config.but(out=str(folder.path)), min(config.jobs, count))
+        if launcher and count == 1:
+            raise InputError("hydra/launcher spreads a sweep, folds or repeats, and this is a single run. Add -m.")
+        config = config.but(out=str(folder.path))
+        # A launcher's jobs find their own cores and devices, wherever they land.
+        config = config if launcher else with_threads(config, min(config.jobs, count))
         with computing(config.threads):
-            run = single.prepare(config, data, splits[folds[0]])
+            run = single.prepare(config.but(device="cpu") if launcher else config, data, splits[folds[0]])
             config = run.config if count == 1 else config
-            record = provenance(config, command, data.digest, run.engine.device) | {"launcher": list(launcher)}
+            record = provenance(config, command, launcher, data_hashes(data, splits), run.engine.device)
             with folder.working(
                 "run" if count == 1 else "study", transcript, None if resuming else (config.model_dump(), record)
             ):
@@ -76,11 +81,18 @@ def train(
     return Result(folder.path, metrics)
 
 
-def require_same_data(folder: RunFolder, data: Dataset) -> None:
-    if data.digest != folder.provenance()["data_hash"]:
+def data_hashes(data: Dataset, splits: list[Split]) -> dict[str, str]:
+    parts = (
+        hashlib.sha256(part.astype("<i8").tobytes()).hexdigest() for s in splits for part in (s.train, s.val, s.test)
+    )
+    return {"data_hash": data.digest, "split_hash": json_digest(list(parts))}
+
+
+def require_same_data(folder: RunFolder, data: Dataset, splits: list[Split]) -> None:
+    if not data_hashes(data, splits).items() <= folder.provenance().items():
         raise InputError(
-            f"The data of {folder.path} has changed since it started, so it cannot be resumed. "
-            f"Restore {data.name}, or start a new run."
+            f"The data or split of {folder.path} has changed since it started, so it cannot be resumed. "
+            f"Restore it, or start a new run."
         )
 
 

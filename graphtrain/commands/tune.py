@@ -18,6 +18,7 @@ from graphtrain.commands.train import (
     Loaded,
     Result,
     chosen_folds,
+    data_hashes,
     gather_study,
     load,
     member_configs,
@@ -62,14 +63,14 @@ def tune(config: Config, spec: SearchSpec, command: str, launcher: Sequence[str]
     with listening(transcript):
         data, splits = loaded = load(config)
         if resuming:
-            require_same_data(folder, data)
+            require_same_data(folder, data, splits)
         folds = chosen_folds(config, splits)
-        config = with_threads(config.but(out=str(folder.path)), config.jobs)
+        config = config.but(out=str(folder.path))
+        config = config if launcher else with_threads(config, config.jobs)
         with computing(config.threads):
-            device = prepare(config, data, splits[folds[0]]).engine.device
-        record = provenance(config, command, data.digest, device) | {
-            "launcher": list(launcher),
-            "search": spec.model_dump(),
+            device = prepare(config.but(device="cpu") if launcher else config, data, splits[folds[0]]).engine.device
+        record = provenance(config, command, launcher, data_hashes(data, splits), device) | {
+            "search": spec.model_dump()
         }
         with folder.working("search", transcript, None if resuming else (config.model_dump(), record)):
             seconds = spec.minutes and 60 * spec.minutes * min(config.jobs, len(folds)) / len(folds)

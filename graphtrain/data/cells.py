@@ -28,23 +28,16 @@ class Census:
     vectors: int = 0
     words: int = 0
     vector_width: int = 0
-    first_word: str | None = None
 
     @classmethod
-    def of(cls, text: pl.Series, where: str, rows: pl.Series | None = None) -> Self:
+    def of(cls, text: pl.Series) -> Self:
         is_number = text.cast(pl.Float64, strict=False).is_not_null()
         others = (text.is_not_null() & ~is_number).arg_true()
         others = others.filter(~is_blank(text.gather(others)))
         is_vector = text.gather(others).str.contains(_VECTOR)
         vectors, words = others.filter(is_vector), others.filter(~is_vector)
         width = text.gather(vectors[:1]).str.count_matches(_NUMBER)[0] if len(vectors) else 0
-        example = None
-        if len(others):
-            first = words[0] if len(words) else others[0]
-            example = f"'{text[first]}' in {where}" + (
-                "" if rows is None or rows[first] is None else f", row {rows[first]}"
-            )
-        return cls(int(is_number.sum()), len(vectors), len(words), width, example)
+        return cls(int(is_number.sum()), len(vectors), len(words), width)
 
     def __add__(self, other: "Census") -> "Census":
         return Census(
@@ -52,20 +45,14 @@ class Census:
             self.vectors + other.vectors,
             self.words + other.words,
             self.vector_width or other.vector_width,
-            self.first_word or other.first_word,
         )
 
     def kind(self, name: str, categorical: list[str]) -> str:
-        """One of number, vector and category. A few words among numbers are an error."""
+        """One of number, vector and category. A few words among numbers are mistakes."""
         if self.vectors and not self.numbers and not self.words:
             return "vector"
         if named([name], categorical) or self.words >= max(1, self.numbers + self.vectors):
             return "category"
-        if self.words or self.vectors:
-            raise InputError(
-                f"The column {name} holds mostly numbers, but also {self.first_word}. Correct or empty "
-                f"such cells, or read the column as categories with dataset.categorical=[{name}]."
-            )
         return "number"
 
 
@@ -87,6 +74,15 @@ def to_columns(
             texts[name] = frame[name]
         elif kind == "number":
             numbers[name] = to_numbers(frame[name])
+            for row in (
+                np.flatnonzero(np.isnan(numbers[name]) & ~is_blank(frame[name]).to_numpy()).tolist()
+                if cells.words or cells.vectors
+                else ()
+            ):
+                problems[row] = (
+                    f"its {name} is '{frame[name][row]}' among numbers; "
+                    f"for categories, set dataset.categorical=[{name}]"
+                )
         else:
             lists, width = frame[name].str.extract_all(_NUMBER), cells.vector_width
             lengths = lists.list.len().fill_null(0).to_numpy()
@@ -102,7 +98,7 @@ def to_columns(
 
 def typed_columns(frame: pl.DataFrame, categorical: list[str], places: pl.Series) -> Columns:
     """Columns of the graph table. `places` says where each row came from."""
-    census = {column.name: Census.of(column, "the graph table") for column in frame}
+    census = {column.name: Census.of(column) for column in frame}
     columns, problems = to_columns(frame, census, categorical)
     for row, problem in problems.items():
         raise InputError(f"A graph feature is wrong in {places[row]}: {problem}.")

@@ -59,6 +59,13 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_.\-]+", "_", name.strip().casefold()).strip("_")
 
 
+def spelt_like(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """For each name, its spelling among `known` if it has one there."""
+    names, spellings = list(names), {plain_name(name): name for name in known}
+    found = {name: spellings.get(plain_name(name), name) for name in names}
+    return {name: name if spelling in names else spelling for name, spelling in found.items()}
+
+
 def named(columns: Iterable[str], wanted: Iterable[str]) -> list[str]:
     """Those of `columns` that are wanted. The name of a vector selects all its elements."""
     names = {plain_name(name) for name in wanted}

@@ -10,10 +10,22 @@ import numpy as np
 import polars as pl
 
 from graphtrain.data.cells import is_blank
-from graphtrain.data.chunks import ID, NO_NODES, PROBLEM, SPLIT, WHERE, Source, named, plain_name, user_columns
+from graphtrain.data.chunks import (
+    ID,
+    NO_NODES,
+    PROBLEM,
+    SPLIT,
+    WHERE,
+    Source,
+    named,
+    plain_name,
+    spelt_like,
+    user_columns,
+)
 from graphtrain.data.graphs import Graphs
 from graphtrain.data.store import Store
 from graphtrain.errors import InputError, counted, listing, suggest
+from graphtrain.events import log
 from graphtrain.files import json_digest
 from graphtrain.schema import DatasetSpec
 from graphtrain.tasks import Task
@@ -81,6 +93,8 @@ class Dataset:
             task = Task.infer(table.select(labels), task, spec.positive, name)
         elif len(labels) != len(task.labels):
             raise InputError(f"The model predicts {listing(task.labels)}, but {name} has {listing(labels)}.")
+        else:
+            labels = _in_the_order_of(task.labels, labels)
         rows = (np.cumsum(packed) - 1)[usable]
         return cls(name, store, table, task, task.targets(table.select(labels)), rows, np.flatnonzero(usable), skipped)
 
@@ -143,12 +157,20 @@ def _checked_ids(table: pl.DataFrame, spec: DatasetSpec) -> pl.Series:
     return ids
 
 
+def _in_the_order_of(trained: list[str], labels: list[str]) -> list[str]:
+    columns = {spelling: label for label, spelling in spelt_like(labels, trained).items()}
+    if set(columns) == set(trained):
+        return [columns[label] for label in trained]
+    log.warning("The model predicts %s, and is scored against %s, in that order", listing(trained), listing(labels))
+    return labels
+
+
 def _without_blanks(labels: pl.Series) -> pl.Series:
-    """Among numeric labels, NA and NaN are missing labels and not classes."""
+    """Among numbers, or true and false, NA and NaN are missing labels and not classes."""
     blank = is_blank(labels) | (labels.str.to_lowercase() == "nan")
     rest = labels.filter(~blank)
-    numeric = len(rest) and not rest.cast(pl.Float64, strict=False).has_nulls()
-    return labels.clone().scatter(blank.arg_true(), None) if numeric else labels
+    is_value = rest.cast(pl.Float64, strict=False).is_not_null() | rest.str.to_lowercase().is_in(["true", "false"])
+    return labels.clone().scatter(blank.arg_true(), None) if len(rest) and is_value.all() else labels
 
 
 def _label_columns(

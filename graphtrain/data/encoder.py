@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 import numpy as np
 import polars as pl
 
-from graphtrain.data.chunks import plain_name
-from graphtrain.data.graphs import Columns, number_text
+from graphtrain.data.chunks import spelt_like
+from graphtrain.data.graphs import Columns
 from graphtrain.errors import InputError, listing
 from graphtrain.tasks import as_number, in_sorted_order
 
@@ -126,13 +126,17 @@ class Encoder:
         """One format's single integer label is another's one-hot vector."""
         if len(self.categories) == len(self.names) == 1 and _is_vector(columns.names) and len(columns.number_names) > 1:
             hot = columns.numbers
-            if np.isin(hot, (0, 1)).all() and (hot.sum(axis=1) == 1).all():
+            if (
+                _are_places(self.categories[self.names[0]], hot.shape[1])
+                and np.isin(hot, (0, 1)).all()
+                and (hot.sum(axis=1) == 1).all()
+            ):
                 return Columns.of(len(hot), texts={self.names[0]: pl.Series(hot.argmax(axis=1))})
         flags = [s.fill for s in self.numbers.values() if (s.shift, s.scale) == (0, 1)]
         was_one_hot = len(flags) == len(self.names) > 1 and abs(sum(flags) - 1) < 1e-9 and _is_vector(self.names)
         if was_one_hot and len(columns.categories) == len(columns.names) == 1:
             (words,) = columns.categories.values()
-            if set(words) <= set(map(str, range(len(flags)))):
+            if _are_places(words, len(flags)):
                 index = np.array([*map(int, words), -1])[columns.codes[:, 0]]
                 return Columns.of(len(columns), {name: index == i for i, name in enumerate(self.names)})
         return columns
@@ -140,13 +144,23 @@ class Encoder:
 
 def category_indices(values: list[str], vocabulary: list[str]) -> np.ndarray:
     """Where each value lies in `vocabulary`, or -1. One more -1 at the end serves the code -1."""
-    index = {value: i for i, value in enumerate(vocabulary)}
-    # A spreadsheet may have turned 6 into 6.0.
-    as_integer = {v: number_text(n) for v in values if v.endswith(".0") and (n := as_number(v)) is not None}
-    return np.array([*(index.get(v, index.get(as_integer.get(v, v), -1)) for v in values), -1])
+    index = {_spelling(value): i for i, value in enumerate(vocabulary)} | {
+        value: i for i, value in enumerate(vocabulary)
+    }
+    return np.array([*(index.get(value, index.get(_spelling(value), -1)) for value in values), -1])
 
 
-def _vector_names(names: list[str]) -> dict[str, list[str]]:
+def _spelling(value: str) -> str:
+    """Formats differ in how they write 6 and true."""
+    return value.lower() if value.lower() in ("true", "false") else value.removesuffix(".0")
+
+
+def _are_places(values: list[str], width: int) -> bool:
+    """Labels that start above 0 may have been shifted on their way to one-hot, as PyG does."""
+    return "0" in values and set(values) <= set(map(str, range(width)))
+
+
+def vector_names(names: list[str]) -> dict[str, list[str]]:
     vectors: dict[str, list[str]] = {}
     for name in names:
         if element := re.fullmatch(r"(.*)\[\d+\]", name):
@@ -155,18 +169,16 @@ def _vector_names(names: list[str]) -> dict[str, list[str]]:
 
 
 def _is_vector(names: list[str]) -> bool:
-    return list(_vector_names(names).values()) == [names]
+    return list(vector_names(names).values()) == [names]
 
 
 def _renamed(columns: Columns, wanted: list[str]) -> Columns:
     """Match names whatever their case, and one unmatched vector with another of its length."""
-    by_plain_name = {plain_name(name): name for name in wanted}
-    renames = {name: by_plain_name.get(plain_name(name), name) for name in columns.names}
-    lacking = _vector_names([name for name in wanted if name not in renames.values()])
-    spare = _vector_names([name for name in columns.names if renames[name] not in wanted])
+    renames = spelt_like(columns.names, wanted)
+    lacking = vector_names([name for name in wanted if name not in renames.values()])
+    spare = vector_names([name for name in columns.names if renames[name] not in wanted])
     if len(lacking) == len(spare) == 1:
         ((needed, elements),), ((offered, candidates),) = lacking.items(), spare.items()
         if len(elements) == len(candidates):
             renames |= {name: needed + name.removeprefix(offered) for name in candidates}
-    categories = {renames[name]: values for name, values in columns.categories.items()}
-    return Columns(columns.numbers, [renames[name] for name in columns.number_names], columns.codes, categories)
+    return columns.renamed(renames)

@@ -11,7 +11,7 @@ import polars as pl
 from graphtrain.data.cells import typed_columns
 from graphtrain.data.chunks import WHERE, named, user_columns, vector_columns
 from graphtrain.data.dataset import Dataset, find_column
-from graphtrain.data.encoder import Encoder, Scaling, SparseRows
+from graphtrain.data.encoder import Encoder, Scaling, SparseRows, vector_names
 from graphtrain.data.graphs import Columns, Graphs
 from graphtrain.data.structure import WALKS, degree_columns, with_random_walks
 from graphtrain.errors import InputError, counted, listing
@@ -46,6 +46,8 @@ class Features:
     relation: Encoder | None
     graph: Encoder | None
     graph_columns: list[str]
+    # The length of each vector in use: its elements are matched by name, which would miss a longer one.
+    vector_lengths: dict[str, int]
     walk_steps: int
     # GCN divides by the square root of each node's summed weights.
     needs_positive_weights: bool
@@ -79,7 +81,21 @@ class Features:
         if graph_columns:
             graph = Encoder.fit([_graph_columns(data.table, graph_columns, categorical).take(train)])
         attributes, weight, relation = _edge_encoders(edge, data.source.weight, model)
-        return cls(node, degree, walks, attributes, weight, relation, graph, graph_columns, steps, model.layer == "gcn")
+        used = vector_names([name for part in (node, attributes, relation) if part for name in part.names])
+        lengths = {name: length for name, length in _vector_lengths(graphs).items() if name.partition(" ")[2] in used}
+        return cls(
+            node,
+            degree,
+            walks,
+            attributes,
+            weight,
+            relation,
+            graph,
+            graph_columns,
+            lengths,
+            steps,
+            model.layer == "gcn",
+        )
 
     @property
     def widths(self) -> Widths:
@@ -106,6 +122,12 @@ class Features:
         return self.graph.encode(columns, "graph", tally).dense(np.arange(table.height))
 
     def encode(self, graphs: Graphs, graph_attr: np.ndarray | None, tally: Tally) -> Encoded:
+        for name, length in _vector_lengths(graphs).items() if self.vector_lengths else ():
+            if self.vector_lengths.get(name, length) != length:
+                raise InputError(
+                    f"The model was trained on a {name} of {self.vector_lengths[name]} values, but the data's has "
+                    f"{length}."
+                )
         parts = [self.node.encode(graphs.node, "node", tally)]
         if self.degree:
             parts.append(self.degree.encode(degree_columns(graphs), "node", Counter()))
@@ -140,6 +162,16 @@ def report_tally(tally: Tally) -> None:
     ):
         if cells := [f"{counted(n, 'cell')} of {name}" for (kind, name), n in tally.items() if kind == what and n]:
             level("%s: %s", outcome, listing(cells, 6))
+
+
+def _vector_lengths(graphs: Graphs) -> dict[str, int]:
+    """A vector of the nodes and one of the edges may share a name."""
+    kinds = {"node": graphs.node, "edge": graphs.edge}
+    return {
+        f"{kind} {name}": len(elements)
+        for kind, columns in kinds.items()
+        for name, elements in vector_names(columns.names).items()
+    }
 
 
 def _without_ids(encoder: Encoder, rows: int, categorical: list[str]) -> Encoder:

@@ -96,6 +96,10 @@ class Columns:
             {name: self.categories[name] for name in categorical},
         )
 
+    def renamed(self, names: dict[str, str]) -> Self:
+        categories = {names[name]: values for name, values in self.categories.items()}
+        return replace(self, number_names=[names[name] for name in self.number_names], categories=categories)
+
     def join(self, other: "Columns") -> Self:
         return type(self)(
             np.hstack([self.numbers, other.numbers]),

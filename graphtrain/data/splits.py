@@ -15,6 +15,7 @@ from graphtrain.schema import SplitSpec
 
 PARTS = ("train", "val", "test")
 PART_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev"), "test": ("test", "testing")}
+PART_OF = {name: part for part, names in PART_NAMES.items() for name in names}
 
 
 @dataclass(frozen=True)
@@ -146,8 +147,7 @@ def _warn_of_small_classes(data: Dataset, pool: np.ndarray, least: int) -> None:
 
 
 def _from_column(data: Dataset, column: pl.Series, spec: SplitSpec) -> Split:
-    spellings = {name: part for part, names in PART_NAMES.items() for name in names}
-    parts = column.str.to_lowercase().replace_strict(spellings, default=None)
+    parts = column.str.to_lowercase().replace_strict(PART_OF, default=None)
     if parts.has_nulls():
         row = parts.is_null().arg_true()[0]
         raise InputError(

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from filelock import FileLock
 
-from graphtrain.data.chunks import Chunk, Source
+from graphtrain.data.chunks import Chunk, Source, spelt_like, user_columns
 from graphtrain.data.graphs import Columns, Graphs, offsets
 from graphtrain.errors import InputError, listing
 from graphtrain.events import log, progress
@@ -110,7 +110,7 @@ class _SharedColumns:
         if len(columns) == 0:
             return np.empty((0, len(self.numbers))), np.empty((0, len(self.vocabularies)))
         expected = [*self.numbers, *self.vocabularies]
-        columns = columns.as_categories(list(self.vocabularies))
+        columns = columns.renamed(spelt_like(columns.names, expected)).as_categories(list(self.vocabularies))
         if set(columns.names) != set(expected) or set(columns.number_names) != set(self.numbers):
             raise InputError(
                 f"The {self.kind} features change within the data: first the numbers {listing(self.numbers)} and "
@@ -133,7 +133,8 @@ class _SharedColumns:
 def _pack(chunks: Iterable[Chunk], folder: Path) -> None:
     node, edge = _SharedColumns("node"), _SharedColumns("edge")
     shapes = {name: [0] for name in _ARRAYS}
-    tables, sources, merged, one_way = [], [], 0, 0
+    tables: list[pl.DataFrame] = []
+    sources, merged, one_way = [], 0, 0
     for chunk in chunks:
         graphs = chunk.graphs
         arrays = (np.diff(graphs.node_ptr), np.diff(graphs.edge_ptr), graphs.edges)
@@ -142,7 +143,9 @@ def _pack(chunks: Iterable[Chunk], folder: Path) -> None:
             with (folder / name).open("ab") as file:
                 file.write(np.ascontiguousarray(array, dtype).tobytes())
             shapes[name] = [shapes[name][0] + len(array), *array.shape[1:]]
-        tables.append(chunk.table)
+        tables.append(
+            chunk.table.rename(spelt_like(user_columns(chunk.table), user_columns(tables[0]) if tables else []))
+        )
         sources.append(chunk.source)
         merged, one_way = merged + chunk.merged_edges, one_way + chunk.one_way_edges
         progress("Reading", 0, None, f"{shapes['node_counts'][0]:,} graphs")

@@ -28,6 +28,8 @@ def choose_engine(
         if wanted == "reference":
             raise Unsupported("engine=reference")
         program = _fast_program(network, training, ranks)
+        if device.type != "cpu" and training and training.grad_accumulation > 1:
+            raise Unsupported("on a GPU, the fast engine would take accumulated batches at once, and save no memory")
         if device.type != "cpu" and training is None:
             raise Unsupported("on a GPU, the fast engine only trains")
     except Unsupported as reason:

@@ -1,6 +1,8 @@
 """Where a run computes, and with how many threads."""
 
+import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -37,8 +39,9 @@ def describe_device(device: torch.device) -> str:
 
 
 def available_cores() -> int:
-    """Within the affinity mask and a container's CPU quota."""
-    return joblib.cpu_count()
+    """Within the affinity mask and a container's CPU quota, and the share that a launcher sets."""
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return min(joblib.cpu_count(), max(int(share), 1)) if share.isdecimal() else joblib.cpu_count()
 
 
 @contextmanager
@@ -47,7 +50,9 @@ def computing(threads: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(threads or available_cores())
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            # On a GPU, PyG recommends a compiled extension that we do without.
+            warnings.filterwarnings("ignore", ".*can be accelerated via the 'torch-scatter' package")
             yield
     finally:
         torch.set_num_threads(before)

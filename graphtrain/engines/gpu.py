@@ -60,7 +60,6 @@ class GpuEngine(ReferenceEngine):
     def train(self, steps: list[Step]) -> Tensor:
         data = self.training.data
         assert data.targets is not None
-        # Without batch norm, accumulating over batches is one larger batch.
         batches = [np.concatenate(step.batches) for step in steps]
         indices = located = np.concatenate(batches)
         graphs = self._resident

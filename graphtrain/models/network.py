@@ -114,6 +114,18 @@ def build_network(spec: ModelSpec, pool: str, widths: Widths, outputs: int) -> n
         return UserNetwork(spec, widths, outputs) if spec.network else Network(spec, pool, widths, outputs)
 
 
+def try_out(network: nn.Module, spec: ModelSpec, batch: Batch) -> None:
+    """Refuse a user's class before training if it cannot run. This also sizes lazy layers."""
+    try:
+        with torch.no_grad():
+            network.eval()(batch)
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError, AssertionError) as error:
+        shape = "" if spec.network else f" A layer must return model.hidden={spec.hidden} columns for each node."
+        raise InputError(
+            f"{spec.name} fails on a batch of two graphs: {type(error).__name__}: {error}.{shape}"
+        ) from error
+
+
 @contextmanager
 def scratch_temp_folder() -> Iterator[None]:
     """PyG writes a module to the temp folder for each layer class, and never removes it."""

@@ -9,6 +9,7 @@ from graphtrain.readers.delimited import ROW
 
 _COMMA_DECIMAL = r"^[+-]?(\d+|[1-9]\d{0,2}([. \u00a0\u202f']\d{3})+)(,\d+)?([eE][+-]?\d+)?$"
 _COMMA_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$"
+_VECTOR_NAMES = ("feat", "feats", "features", "node_feat", "edge_feat", "edge_attr")
 _SPACES = r"[ \u00a0\u202f']"
 
 
@@ -21,7 +22,7 @@ def with_decimal_points(
             frame = frame.with_columns(pl.col(name).str.replace(r"^\u2212([\d.,]+)$", "-$1"))
     marked = {name: frame[name].str.contains(",", literal=True).fill_null(False) for name in columns}
     styles = {name: _styles(frame[name]) for name in columns if marked[name].any()}
-    if decimal is None and (delimiter != ";" or {","} not in styles.values()) and not any(styles.values()):
+    if decimal is None and not any(styles.values()):
         return frame
     is_comma_file = {","} in styles.values() and delimiter != ","
     for name in columns:
@@ -33,9 +34,9 @@ def with_decimal_points(
             # In a file of decimal commas, 1.234 may be a thousand.
             if not (is_comma_file and len(style) == 2 and column.str.contains(".", literal=True).any()):
                 continue
-        elif delimiter == "," and "," in style:
-            # Quoted, "1,5" may also be a vector of two.
-            if plain_name(name).startswith(("feat", "node_feat", "edge_feat", "edge_attr")):
+        elif "," in style and (delimiter == "," or plain_name(name) in _VECTOR_NAMES):
+            # "1,5" may also be a vector of two.
+            if delimiter == "," and plain_name(name) in _VECTOR_NAMES:
                 continue
             style = {",", "."}
         elif "," in style and (delimiter == ";" or is_comma_file):

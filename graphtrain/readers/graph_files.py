@@ -4,15 +4,17 @@ import io
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import ParseError
+from xml.etree.ElementTree import ParseError, fromstring
 
 import polars as pl
 
-from graphtrain.data.chunks import ID, WHERE, Chunk, Source, named, user_columns
+from graphtrain.data.chunks import ID, SPLIT, WHERE, Chunk, Source, named, user_columns
+from graphtrain.data.splits import PART_OF
 from graphtrain.errors import InputError
 from graphtrain.readers import text
 from graphtrain.readers.archives import files_below, suffix
@@ -54,9 +56,13 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     def labelled(table: pl.DataFrame) -> pl.DataFrame:
         if label_file := _label_file(path, options):
             table = with_labels(table, label_file[0], options)
-        if all(len(name.parts) > 1 for name in names):
+        folders = [name.parts[:-1] for name in names]
+        if all(inside and inside[0].lower() in PART_OF for inside in folders):
+            table = table.with_columns(pl.Series(SPLIT, [PART_OF[inside[0].lower()] for inside in folders]))
+            folders = [inside[1:] for inside in folders]
+        if all(folders):
             has_label = label_file or named(user_columns(table), ("label", "y", "class"))
-            table = table.with_columns(pl.Series("folder" if has_label else "label", [name.parts[0] for name in names]))
+            table = table.with_columns(pl.Series("folder" if has_label else "label", [inside[0] for inside in folders]))
         return table
 
     entries: Iterable[Entry] = (
@@ -77,10 +83,10 @@ def _parse(path: Path, options: ReadOptions) -> Any:
     content = re.sub(r"^\s*<\?xml[^>]*\?>", "", content)
     try:
         with warnings.catch_warnings(action="ignore"):
-            if suffix(path) == ".graphml":
-                return _with_defaults(nx.parse_graphml(content))
-            if suffix(path) == ".gexf":
-                return _with_defaults(nx.read_gexf(io.StringIO(content)))
+            if suffix(path) in (".graphml", ".gexf"):
+                graph = nx.parse_graphml(content) if suffix(path) == ".graphml" else nx.read_gexf(io.StringIO(content))
+                declared = [node.get("id") for node in fromstring(content).iterfind(".//{*}node")]
+                return _wrong_nodes(graph, declared) or _with_defaults(graph)
             if suffix(path) == ".gml":
                 # As a multigraph, repeated edges are counted by us and not refused.
                 return nx.parse_gml(
@@ -91,6 +97,14 @@ def _parse(path: Path, options: ReadOptions) -> Any:
         return "it is nested too deeply"
     except (nx.NetworkXError, ParseError, ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
         return f"it is truncated or not a valid graph file ({error})"
+
+
+def _wrong_nodes(graph: Any, declared: list[Any]) -> str | None:
+    """NetworkX merges nodes that share an id, and invents those that only an edge names."""
+    uses = Counter(declared)
+    if repeated := [node for node, count in uses.items() if count > 1]:
+        return f"the node id '{repeated[0]}' is a duplicate"
+    return next((f"an edge leads to the unknown node '{node}'" for node in graph if node not in uses), None)
 
 
 def _with_defaults(graph: Any) -> Any:
@@ -107,8 +121,10 @@ def _node_link(content: dict[str, Any]) -> Any:
     import networkx as nx
 
     graph = nx.node_link_graph(content | {"multigraph": True}, edges="links" if "links" in content else "edges")
+    if problem := _wrong_nodes(graph, list(nx.node_link_graph(content | {"edges": []}, edges="edges"))):
+        return problem
     if len(graph) != len(content["nodes"]):
-        return "it has a duplicate node id, or an edge that leads to an unknown node"
+        return "a node id is a duplicate"
     graph.graph.update({key: value for key, value in content.items() if key not in ("directed", "multigraph")})
     return graph
 

@@ -1,13 +1,15 @@
 """Labels that lie in a file beside the graphs: one on each line, or a table."""
 
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from graphtrain.data.chunks import ID, WHERE, named, plain_name
+from graphtrain.data.chunks import ID, WHERE, named
 from graphtrain.errors import InputError, listing
+from graphtrain.events import log
 from graphtrain.readers import text
 from graphtrain.readers.archives import stem, suffix
 from graphtrain.readers.delimited import ROW
@@ -53,30 +55,37 @@ def with_labels(table: pl.DataFrame, path: Path, options: ReadOptions) -> pl.Dat
             if not has_header:
                 return joined_in_order(table, pl.DataFrame({"label": lines}), path)
     sheet = Sheet(path, options)
-    keys = [column for name in _KEY_NAMES for column in sheet.columns if plain_name(column) == name]
-    labels = pl.concat(sheet.pieces(verbatim=keys))
-    if not keys or ID not in table.columns:
+    labels = pl.concat(sheet.pieces(verbatim=named(sheet.columns, _KEY_NAMES)))
+    by_name = _spellings(table)
+    usual = [column for name in _KEY_NAMES for column in named(sheet.columns, [name])]
+    if ID not in table.columns:
+        # The graphs of a stack have only their positions, which a table may count from 1.
+        for key, first in product(usual, (0, 1)):
+            if sorted(labels[key].fill_null("")) == sorted(str(i + first) for i in range(table.height)):
+                return table.with_columns(labels.drop(ROW).sort(pl.col(key).cast(pl.Int64)))
+    naming = [c for c in (*usual, *sheet.columns) if len(by_name.keys() & set(labels[c])) > max(2, table.height / 2)]
+    keys = naming or (usual if by_name else [])
+    if not keys:
+        log.info("Labels: the rows of %s are matched to the graphs by their order", path)
         return joined_in_order(table, labels.drop(ROW), path)
 
-    spellings: dict[str, list[int]] = {}
-    for index, graph in enumerate(table[ID]):
-        for spelling in {graph, stem(Path(graph)), Path(graph).name, str(Path(graph).with_suffix(""))}:
-            spellings.setdefault(spelling, []).append(index)
     rows: list[int | None] = [None] * table.height
     for row, (key, line) in enumerate(labels.select(keys[0], ROW).rows()):
-        matches = spellings.get((key or "").replace("\\", "/"), [])
+        matches = by_name.get((key or "").replace("\\", "/"), [])
         if len(matches) != 1 or rows[matches[0]] is not None:
-            why = (
-                "no graph"
-                if not matches
-                else "several graphs"
-                if len(matches) > 1
-                else "a graph that has a row already"
-            )
+            why = {0: "no graph", 1: "a graph that has a row already"}.get(len(matches), "several graphs")
             raise InputError(f"{sheet.name}, row {line} labels '{key}', which names {why}. Correct that row.")
         rows[matches[0]] = row
-    ordered = labels.drop(ROW).select(pl.all().gather(pl.Series(rows, dtype=pl.Int64)))
-    return table.with_columns(ordered)
+    return table.with_columns(labels.drop(ROW).select(pl.all().gather(pl.Series(rows, dtype=pl.Int64))))
+
+
+def _spellings(table: pl.DataFrame) -> dict[str, list[int]]:
+    """The graphs by file name, with and without folder and ending."""
+    found: dict[str, list[int]] = {}
+    for index, graph in enumerate(table[ID].fill_null("?") if ID in table.columns else ()):
+        for spelling in {graph, stem(Path(graph)), Path(graph).name, Path(graph).with_suffix("").as_posix()}:
+            found.setdefault(spelling, []).append(index)
+    return found
 
 
 def joined_in_order(table: pl.DataFrame, labels: pl.DataFrame, path: Path) -> pl.DataFrame:

@@ -48,11 +48,8 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
         table = with_labels(table, label_file[0], options)
 
     # The rows of a correlation matrix say more about a node than its degree does.
-    first = np.asarray(matrices[0], dtype=np.float64)
-    is_correlation = bool(np.allclose(first.diagonal(), 1) and not np.isin(first, (0, 1)).all())
-    notes = [
-        "Correlation matrices: a node's features are its row (profile), and the diagonal is no edge"
-    ] * is_correlation
+    is_correlation = _look_like_correlations(matrices) if options.correlation is None else options.correlation
+    notes = ["Correlation matrices: a node's features are its row, and the diagonal is no edge"] * is_correlation
     if is_correlation and options.threshold is None and options.top_k is None:
         notes.append("Every pair of nodes is an edge; dataset.threshold or dataset.top_k keeps the strongest")
     graphs = (
@@ -64,6 +61,11 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
         start += chunk.table.height
 
 
+def _look_like_correlations(matrices: list[np.ndarray]) -> bool:
+    first = next((matrix for matrix in matrices if np.isfinite(matrix).all()), np.zeros((1, 1)))
+    return bool((first < 0).any() or (np.allclose(first.diagonal(), 1) and not np.isin(first, (0, 1)).all()))
+
+
 def _load(files: list[Path]) -> tuple[list[np.ndarray], pl.DataFrame, np.ndarray | None]:
     """The matrices, their graph table, and the labels that an .npz file holds."""
     matrices: list[np.ndarray] = []
@@ -72,7 +74,8 @@ def _load(files: list[Path]) -> tuple[list[np.ndarray], pl.DataFrame, np.ndarray
     for file in files:
         arrays = {file.name: load_array(file)} if suffix(file) == ".npy" else _load_npz(file)
         if key := next((key for key in _LABEL_KEYS if key in arrays), None):
-            labels = arrays.pop(key) if labels is None else np.concatenate([labels, arrays.pop(key)])
+            own = np.atleast_1d(arrays.pop(key))
+            labels = own if labels is None else np.concatenate([labels, own])
         square = {
             k: a
             for k, a in arrays.items()
@@ -86,7 +89,8 @@ def _load(files: list[Path]) -> tuple[list[np.ndarray], pl.DataFrame, np.ndarray
         for name in sorted(square, key=natural_order):
             if square[name].ndim == 2:
                 matrices.append(square[name])
-                rows.append({ID: name, WHERE: str(file) if name == file.name else f"{file}, {name}"})
+                is_alone = len(square) == 1
+                rows.append({ID: file.name, WHERE: str(file)} if is_alone else {ID: name, WHERE: f"{file}, {name}"})
             else:
                 matrices += list(square[name])
                 rows += [{WHERE: f"{file}, matrix {i}"} for i in range(len(square[name]))]

@@ -1,5 +1,6 @@
 """Graphs from rows of nodes and rows of edges that come in any order and need not fit in memory."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from graphtrain.readers.delimited import ROW
 
 GRAPH, NODE, SOURCE, TARGET = "__graph", "__node", "__source", "__target"
 _INDEX = "__index"
-_NEVER_FEATURES = ("id", "index", "unnamed_0", "split", "fold", "group", "mask")
+_NEVER_FEATURES = r"(.*_)?(id|idx|split|fold|mask)|(node|edge|row)?_?(id|index)|eid|group|unnamed:?_\d+"
 
 
 class Rows:
@@ -34,12 +35,10 @@ class Rows:
         self.ignored.update(named(user_columns(piece), ignore))
         features = [name for name in user_columns(piece) if name not in self.ignored]
         for name in features:
-            plain = plain_name(name)
-            is_bookkeeping = plain in _NEVER_FEATURES or plain.endswith(("_id", "_mask", "_split"))
-            if is_bookkeeping and not named([name], self.categorical):
+            if re.fullmatch(_NEVER_FEATURES, plain_name(name)) and not named([name], self.categorical):
                 self.left_out[name] = None
             else:
-                self.census[name] = self.census.get(name, Census()) + Census.of(piece[name], self.name, piece[ROW])
+                self.census[name] = self.census.get(name, Census()) + Census.of(piece[name])
         piece = piece.select(GRAPH, ROW, *self.keys, *(name for name in features if name in self.census)).sort(GRAPH)
         with (self.folder / str(len(self._counts))).open("wb") as file:
             piece.write_parquet(file, compression="lz4", row_group_size=20_000, statistics=False)

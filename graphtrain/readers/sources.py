@@ -130,7 +130,7 @@ def _detect(path: Path, options: ReadOptions) -> tuple[Format, Path, list[Path]]
     for _ in range(MAX_DEPTH):
         inside = children(root) if root.is_dir() else []
         # A zip often holds one folder, or one file.
-        is_wrapper = len(inside) == 1 and inside[0].name != "raw"
+        is_wrapper = len(inside) == 1 and inside[0].name != "raw" and not tables.claim(root, options)
         if not is_wrapper:
             break
         root = inside[0]

@@ -139,5 +139,8 @@ def _spill(sheet: Sheet, roles: dict[str, str], ids: _GraphIds, folder: Path) ->
     rows = Rows(sheet.name, folder, tuple(roles), sheet.options.categorical)
     for piece in sheet.pieces(verbatim=[graph, *keys]):
         positions = ids.positions(piece, graph, sheet)
+        # pandas writes 1 as 1.0 in a column that had an empty cell.
+        if floats := [name for name in keys if piece[name].str.ends_with(".0").any()]:
+            piece = piece.with_columns(pl.col(floats).str.replace(r"^(\d+)\.0$", "$1"))
         rows.add(piece.drop(graph).rename(keys).with_columns(positions), sheet.options.ignore)
     return rows

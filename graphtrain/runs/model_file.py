@@ -35,6 +35,7 @@ class Blueprint:
         """What describes the graphs, without what described one file."""
         return ReadOptions(
             directed=self.reading.directed,
+            correlation=self.reading.correlation,
             threshold=self.reading.threshold,
             top_k=self.reading.top_k,
             ignore=self.reading.ignore,

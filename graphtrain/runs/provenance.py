@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -33,7 +34,9 @@ _PACKAGES = (
 )
 
 
-def provenance(config: Config, command: str, data_digest: str | None, device: torch.device) -> dict[str, Any]:
+def provenance(
+    config: Config, command: str, launcher: Sequence[str], hashes: dict[str, str], device: torch.device
+) -> dict[str, Any]:
     return {
         "command": command,
         "working_folder": str(Path.cwd()),
@@ -42,8 +45,8 @@ def provenance(config: Config, command: str, data_digest: str | None, device: to
         "git": _git_state(Path.cwd()),
         "hardware": hardware(device),
         "threads": config.threads,
-        "data_hash": data_digest,
-    }
+        "launcher": list(launcher),
+    } | hashes
 
 
 @cache
@@ -99,6 +102,8 @@ def differences(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:
     found = []
     if recorded["data_hash"] != current["data_hash"]:
         found.append("data: its content has changed")
+    elif recorded["split_hash"] != current["split_hash"]:
+        found.append("data: its split has changed")
     found += [
         f"code: {name} has changed" for name, digest in recorded["code"].items() if current["code"].get(name) != digest
     ]

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -49,7 +49,7 @@ def launched_team(num_devices: int) -> Team | None:
     return None
 
 
-def join(team: Team, device: torch.device, rendezvous: str | None = None) -> None:
+def _join(team: Team, device: torch.device, rendezvous: str | None = None) -> None:
     rendezvous = rendezvous or os.environ.get(_RENDEZVOUS)
     if rendezvous is None and "RANK" not in os.environ:
         slurm = SLURMEnvironment()
@@ -60,7 +60,7 @@ def join(team: Team, device: torch.device, rendezvous: str | None = None) -> Non
     dist.init_process_group(backend, rendezvous, _TIMEOUT, team.size, team.rank)
 
 
-def leave() -> None:
+def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -78,24 +78,29 @@ def leading(
 ) -> Iterator[Team]:
     """Lead a team for one run, starting its other processes with `follower` unless a launcher did."""
     team = launched_team(size)
-    with _started(size, device, follower, on_stuck) if team is None else _joined(team, device) as team:
-        try:
-            yield team
-        except RuntimeError as error:
-            if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
-                raise RunError(
-                    f"Another of the {size} training processes died, so this one stops. Resume the run to go on."
-                ) from error
-            raise
+    with _started(size, device, follower, on_stuck) if team is None else nullcontext(team) as team, _peer_errors():
+        yield team
 
 
 @contextmanager
-def _joined(team: Team, device: torch.device) -> Iterator[Team]:
-    join(team, device)
+def _peer_errors() -> Iterator[None]:
     try:
-        yield team
+        yield
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            raise RunError("Another training process died or gave up, so this one stops.") from error
+        raise
+
+
+@contextmanager
+def member_of(team: Team, device: torch.device) -> Iterator[None]:
+    """Ranks meet before any work, so that one that fails early does not leave the others waiting."""
+    _join(team, device)
+    try:
+        with _peer_errors():
+            yield
     finally:
-        leave()
+        _leave()
 
 
 @contextmanager
@@ -127,14 +132,14 @@ def _started(
             threading.Thread(target=watch, args=(process,), daemon=True).start()
         try:
             team = Team(0, size, 0)
-            join(team, device, rendezvous)
+            _join(team, device, rendezvous)
             yield team
         finally:
             over.set()
             for process in processes:
                 process.kill()
                 process.communicate()
-            leave()
+            _leave()
 
 
 @contextmanager

@@ -14,7 +14,9 @@ PLATEAU_FACTOR = 0.5
 
 def build_optimizer(parameters: Iterable[nn.Parameter], spec: TrainSpec) -> torch.optim.Optimizer:
     if spec.optimizer == "sgd":
-        return torch.optim.SGD(parameters, spec.lr, spec.momentum, weight_decay=spec.weight_decay, fused=True)
+        # If loss scaling skips its first step, fused SGD goes on with uninitialised momentum.
+        fused = spec.precision != "16-mixed"
+        return torch.optim.SGD(parameters, spec.lr, spec.momentum, weight_decay=spec.weight_decay, fused=fused)
     kind = torch.optim.AdamW if spec.optimizer == "adamw" else torch.optim.Adam
     return kind(parameters, spec.lr, weight_decay=spec.weight_decay, fused=True)
 
