@@ -7,11 +7,13 @@ defaults:
 features:
   continuous: false
 model:
-  head_layers: 2
+  hidden: 128
+  layers: 1
+  head_layers: 3
 optimizer: adamw
 lr: 0.003
 weight_decay: 0.01
 schedule: cosine
 batch_size: 64
-epochs: 80
+epochs: 150
 patience: null

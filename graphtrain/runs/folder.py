@@ -187,8 +187,10 @@ class RunFolder:
         """As far as the disk allows: `error` is the one to report."""
         with suppress(RunError, OSError):
             self.path.mkdir(parents=True, exist_ok=True)
-            if isinstance(error, KeyboardInterrupt | Terminated):
-                self.set_status(kind, "interrupted", "SIGTERM" if isinstance(error, Terminated) else "Ctrl-C")
+            # submitit exits from its signal handler when it queues a job again.
+            causes = {KeyboardInterrupt: "Ctrl-C", Terminated: "SIGTERM", SystemExit: "the process was told to exit"}
+            if type(error) in causes:
+                self.set_status(kind, "interrupted", causes[type(error)])
                 error.add_note(f"Finish it with: graphtrain resume {self.path}")
                 return
             self.set_status(kind, "failed", describe_error(error))

@@ -52,8 +52,10 @@ def launched_team(num_devices: int) -> Team | None:
 def _join(team: Team, device: torch.device, rendezvous: str | None = None) -> None:
     rendezvous = rendezvous or os.environ.get(_RENDEZVOUS)
     if rendezvous is None and "RANK" not in os.environ:
-        slurm = SLURMEnvironment()
-        rendezvous = f"tcp://{slurm.main_address}:{slurm.main_port}"
+        # Lightning's own Slurm environment refuses a plain `srun -n N`.
+        first_node = SLURMEnvironment.resolve_root_node_address(os.environ["SLURM_STEP_NODELIST"])
+        port = os.environ.get("MASTER_PORT") or 15000 + int(os.environ["SLURM_JOB_ID"]) % 10000
+        rendezvous = f"tcp://{os.environ.get('MASTER_ADDR') or first_node}:{port}"
     if device.type == "cuda":
         torch.cuda.set_device(team.device(device))
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -1,0 +1,91 @@
+batch_size: 32
+batch_nodes: null
+batch_edges: null
+epochs: 2
+patience: 30
+lr: 0.01
+seed: 0
+optimizer: adam
+weight_decay: 0.0
+momentum: 0.9
+schedule: constant
+warmup_epochs: 0
+grad_clip: null
+grad_accumulation: 1
+precision: '32'
+monitor: loss
+num_workers: 0
+pin_memory: null
+eval:
+  mode: auto
+  batch_size: 32
+dataset:
+  format: null
+  directed: null
+  categorical: []
+  ignore: []
+  columns:
+    graph: null
+    node: null
+    source: null
+    target: null
+    weight: null
+    smiles: null
+  delimiter: null
+  decimal: null
+  encoding: null
+  label_file: null
+  correlation: null
+  threshold: null
+  top_k: null
+  name: digits
+  url: null
+  path: null
+  test_path: null
+  pyg_class: null
+  args: {}
+  label: []
+  id: null
+  positive: null
+  graph_features: []
+  on_invalid: error
+features:
+  continuous: true
+model:
+  layer: gin
+  network: null
+  args: {}
+  hidden: 8
+  layers: 2
+  dropout: 0.0
+  norm: batch
+  residual: true
+  jumping_knowledge: false
+  virtual_node: false
+  feed_forward: false
+  head_layers: 1
+  random_walk_steps: 0
+  heads: 4
+  num_bases: null
+pool:
+  name: mean
+split:
+  method: auto
+  seed: 0
+  val: 0.02
+  test: 0.02
+  num_folds: 10
+  fold: null
+  column: null
+  path: null
+task: auto
+class_weights: none
+threshold: none
+repeats: 1
+engine: auto
+device: auto
+num_devices: 1
+jobs: 1
+threads: 1
+logger: none
+out: run
