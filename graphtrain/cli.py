@@ -136,7 +136,7 @@ def _run(verb: str, options: argparse.Namespace) -> int:
     from graphtrain.terminal import Display
 
     # Users' own layers are found beside their YAML files or in the working folder.
-    for folder in (getattr(options, "config_dir", None), Path.cwd()):
+    for folder in (getattr(options, "config_dir", None), Path.cwd()) if getattr(options, "trust_code", True) else ():
         if folder is not None and str(folder.absolute()) not in sys.path:
             sys.path.append(str(folder.absolute()))
     # Whatever a library prints must not mix with the result.

@@ -54,6 +54,8 @@ class Display(logging.Handler):
                 self.bar.start()
             return
         message = record.getMessage()
+        if message.startswith("Data:") and message not in self.shown:
+            self.shown = {topic for topic in self.shown if topic.startswith(("Data:", "Engine:"))}
         # Folds and jobs would repeat each note with slightly different figures.
         topic = message if message.startswith(("Data:", "Engine:")) or "failed" in message else message.split(": ")[0]
         if record.levelno >= logging.INFO and topic not in self.shown:

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from graphtrain.commands.sweep import SweepResult, finish_sweep, sweep_hashes
+from graphtrain.commands.sweep import SweepResult, finish_sweep
 from graphtrain.commands.train import Result, train
 from graphtrain.commands.tune import tune
 from graphtrain.config import check_recorded_launcher
-from graphtrain.errors import InputError
 from graphtrain.events import log
 from graphtrain.runs.folder import RunFolder
 from graphtrain.runs.model_file import require_trust
@@ -28,10 +27,6 @@ def resume(path: Path, trust_code: bool) -> Result | SweepResult:
         for job in plan["jobs"]:
             if job["config"]:
                 check_trust(check(job["config"]), folder, trust_code)
-        if any(before and before != now for before, now in zip(record["data_hashes"], sweep_hashes(plan), strict=True)):
-            raise InputError(
-                f"The data or split of {folder.path} has changed since it started. Restore it, or start a new sweep."
-            )
         return finish_sweep(folder, plan, record, is_new=False)
     config = folder.config()
     check_trust(config, folder, trust_code)

@@ -10,8 +10,7 @@ from typing import Any
 import polars as pl
 
 from graphtrain.commands.jobs import run_jobs, with_threads
-from graphtrain.commands.loading import open_data, split_data
-from graphtrain.commands.train import data_hashes, failure, train_job
+from graphtrain.commands.train import data_hashes, failure, load, train_job
 from graphtrain.config import Composer, expand_sweep
 from graphtrain.errors import InputError, RunError
 from graphtrain.events import listening
@@ -73,18 +72,17 @@ def sweep(composer: Composer, arguments: Sequence[str], command: str, launcher: 
     folder = RunFolder(Path(configs[0].out) if configs[0].out else new_path("sweep"))
     folder.require_unused()
     plan = {"swept": swept, "side_by_side": min(configs[0].jobs, len(jobs)), "jobs": jobs}
-    record = {"command": command, "versions": versions(), "launcher": list(launcher), "data_hashes": sweep_hashes(plan)}
+    record = {"command": command, "versions": versions(), "launcher": list(launcher)}
     return finish_sweep(folder, plan, record, is_new=True)
 
 
-def sweep_hashes(plan: dict[str, Any]) -> list[dict[str, str] | None]:
-    """Of each distinct data set and split. This packs them, once; if none is usable, the sweep stops."""
+def _check_data(plan: dict[str, Any]) -> list[dict[str, str] | None]:
+    """Pack, check and hash each distinct data set and split, once. If none is usable, the sweep stops."""
     configs = [check(job["config"]) for job in plan["jobs"] if job["config"]]
     hashes: list[dict[str, str] | None] = []
     for config in {config.model_dump_json(include={"dataset", "task", "split"}): config for config in configs}.values():
         try:
-            data = open_data(config)
-            hashes.append(data_hashes(data, split_data(data, config)))
+            hashes.append(data_hashes(*load(config)))
         except InputError as error:
             hashes.append(None)
             last_error = error
@@ -95,16 +93,19 @@ def sweep_hashes(plan: dict[str, Any]) -> list[dict[str, str] | None]:
 
 def finish_sweep(folder: RunFolder, plan: dict[str, Any], record: dict[str, Any], is_new: bool) -> SweepResult:
     transcript = Transcript()
-    with (
-        suppress(_JobsFailed),
-        listening(transcript),
-        folder.working("sweep", transcript, (plan, record) if is_new else None),
-    ):
-        task = partial(_run_job, plan["jobs"], folder, record["command"])
-        run_jobs(task, len(plan["jobs"]), "Job", plan["side_by_side"], record["launcher"], folder.path)
-        result = _gather(folder, plan, record["command"], list(transcript.warnings))
-        if result.failed:
-            raise _JobsFailed(f"{result.failed} of {len(plan['jobs'])} jobs failed")
+    with listening(transcript):
+        hashes = _check_data(plan)
+        if not is_new and any(old and old != new for old, new in zip(record["data_hashes"], hashes, strict=True)):
+            raise InputError(
+                f"The data or split of {folder.path} has changed since it started. Restore it, or start a new sweep."
+            )
+        beginning = (plan, record | {"data_hashes": hashes}) if is_new else None
+        with suppress(_JobsFailed), folder.working("sweep", transcript, beginning):
+            task = partial(_run_job, plan["jobs"], folder, record["command"])
+            run_jobs(task, len(plan["jobs"]), "Job", plan["side_by_side"], record["launcher"], folder.path)
+            result = _gather(folder, plan, record["command"], list(transcript.warnings))
+            if result.failed:
+                raise _JobsFailed(f"{result.failed} of {len(plan['jobs'])} jobs failed")
     return result
 
 
