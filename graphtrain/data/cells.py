@@ -32,12 +32,17 @@ class Census:
     @classmethod
     def of(cls, text: pl.Series) -> Self:
         is_number = text.cast(pl.Float64, strict=False).is_not_null()
-        others = (text.is_not_null() & ~is_number).arg_true()
-        others = others.filter(~is_blank(text.gather(others)))
-        is_vector = text.gather(others).str.contains(_VECTOR)
-        vectors, words = others.filter(is_vector), others.filter(~is_vector)
-        width = text.gather(vectors[:1]).str.count_matches(_NUMBER)[0] if len(vectors) else 0
-        return cls(int(is_number.sum()), len(vectors), len(words), width)
+        # Each distinct text is looked at once.
+        others = text.filter(text.is_not_null() & ~is_number).alias("text")
+        distinct = others.unique(maintain_order=True)
+        distinct = distinct.filter(~is_blank(distinct))
+        is_vector = distinct.str.contains(_VECTOR)
+        vectors, words = (
+            int(others.is_in(distinct.filter(kind).implode()).sum()) if kind.any() else 0
+            for kind in (is_vector, ~is_vector)
+        )
+        width = distinct.filter(is_vector)[:1].str.count_matches(_NUMBER)[0] if vectors else 0
+        return cls(int(is_number.sum()), vectors, words, width)
 
     def __add__(self, other: "Census") -> "Census":
         return Census(

@@ -63,8 +63,12 @@ class Columns:
         codes = np.empty((rows, len(texts)), dtype=np.int32)
         categories = {}
         for i, (name, text) in enumerate(texts.items()):
-            codes[:, i] = (text.rank("dense").cast(pl.Int32) - 1).fill_null(-1).to_numpy()
             categories[name] = text.drop_nulls().unique().sort().cast(pl.String).to_list()
+            if text.dtype == pl.String:
+                places = text.cast(pl.Enum(categories[name])).to_physical().cast(pl.Int32)
+            else:
+                places = text.rank("dense").cast(pl.Int32) - 1
+            codes[:, i] = places.fill_null(-1).to_numpy()
         return cls(values, list(numbers), codes, categories)
 
     def __len__(self) -> int:

@@ -17,11 +17,11 @@ def with_decimal_points(
     frame: pl.DataFrame, columns: list[str], delimiter: str, decimal: str | None, file: str
 ) -> pl.DataFrame:
     """`columns` with their numbers in plain form. A number that reads two ways is an error."""
-    for name in columns:
-        if frame[name].str.contains("\u2212", literal=True).any():
-            frame = frame.with_columns(pl.col(name).str.replace(r"^\u2212([\d.,]+)$", "-$1"))
-    marked = {name: frame[name].str.contains(",", literal=True).fill_null(False) for name in columns}
-    styles = {name: _styles(frame[name]) for name in columns if marked[name].any()}
+    marked = [name for name in columns if frame[name].str.contains_any([",", "\u2212"]).any()]
+    if not marked and decimal != ",":
+        return frame
+    frame = frame.with_columns(pl.col(marked).str.replace(r"^\u2212([\d.,]+)$", "-$1"))
+    styles = {name: _styles(frame[name]) for name in marked if frame[name].str.contains(",").any()}
     if decimal is None and not any(styles.values()):
         return frame
     is_comma_file = {","} in styles.values() and delimiter != ","

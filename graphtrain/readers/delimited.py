@@ -96,7 +96,10 @@ def read_bare(path: Path, encoding: str | None) -> pl.DataFrame:
 
 def tidy(frame: pl.DataFrame) -> pl.DataFrame:
     """Cells without the space around them, empty ones as null, and no blank rows."""
-    frame = frame.with_columns(pl.exclude(ROW).str.strip_chars().replace("", None))
+    frame = frame.with_columns(pl.exclude(ROW).str.strip_chars())
+    frame = frame.with_columns(pl.col(c.name).replace("", None) for c in frame.drop(ROW) if (c == "").any())
+    if not all(column.has_nulls() for column in frame.drop(ROW)):
+        return frame
     return frame.filter(pl.any_horizontal(pl.exclude(ROW).is_not_null()))
 
 

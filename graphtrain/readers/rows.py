@@ -16,8 +16,12 @@ from graphtrain.errors import listing
 from graphtrain.readers.delimited import ROW
 
 GRAPH, NODE, SOURCE, TARGET = "__graph", "__node", "__source", "__target"
-_INDEX = "__index"
 _NEVER_FEATURES = r"(.*_)?(id|idx|split|fold|mask)|(node|edge|row)?_?(id|index)|eid|group|unnamed:?_\d+"
+
+
+def places_in(known: pl.Enum, ids: pl.Series) -> np.ndarray:
+    """The place of each id among the known ones, or -1."""
+    return ids.cast(known, strict=False).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
 
 
 class Rows:
@@ -41,7 +45,7 @@ class Rows:
                 self.census[name] = self.census.get(name, Census()) + Census.of(piece[name])
         piece = piece.select(GRAPH, ROW, *self.keys, *(name for name in features if name in self.census)).sort(GRAPH)
         with (self.folder / str(len(self._counts))).open("wb") as file:
-            piece.write_parquet(file, compression="lz4", row_group_size=20_000, statistics=False)
+            piece.write_parquet(file, compression="uncompressed", row_group_size=20_000, statistics=False)
         runs = piece[GRAPH].rle().struct.unnest()
         self._counts.append((runs["value"].to_numpy(), offsets(runs["len"].to_numpy())))
 
@@ -78,34 +82,40 @@ def assemble(table: pl.DataFrame, nodes: Rows | None, edges: Rows, source: Sourc
 
 def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Graphs, dict[int, str]]:
     problems: dict[int, str] = {}
-    edge_rows = edges.of_graphs(first, first + count).sort(GRAPH, ROW)
+    edge_rows = edges.of_graphs(first, first + count)
+    edge_rows = edge_rows[np.argsort(edge_rows[GRAPH].to_numpy(), kind="stable")]
     if nodes:
         node_rows = nodes.of_graphs(first, first + count)
     else:
         ends = [edge_rows.select(GRAPH, pl.col(end).alias(NODE)).unique() for end in (SOURCE, TARGET)]
         node_rows = pl.concat(ends).unique().drop_nulls().with_columns(pl.lit(0).alias(ROW))
-    # By id, so that the order of the rows cannot change a result.
-    node_rows = node_rows.sort(GRAPH, pl.col(NODE).cast(pl.Int64, strict=False), NODE, ROW)
+    # Nodes go by id, so that the order of the rows cannot change a result.
+    names = node_rows.select(pl.col(NODE).drop_nulls().unique()).sort(pl.col(NODE).cast(pl.Int64, strict=False), NODE)
+    known = pl.Enum(names[NODE])
+
+    def keys(frame: pl.DataFrame, column: str) -> np.ndarray:
+        """One integer for a graph and a node id, which is far quicker to match than text."""
+        return frame[GRAPH].to_numpy() * (names.height + 1) + places_in(known, frame[column]) + 1
+
+    node_keys = keys(node_rows, NODE)
+    order = np.argsort(node_keys, kind="stable")
+    node_rows, node_keys = node_rows[order], node_keys[order]
     node_ptr = offsets(np.bincount(node_rows[GRAPH].to_numpy() - first, minlength=count))
-    local = np.arange(node_rows.height) - np.repeat(node_ptr[:-1], np.diff(node_ptr))
-    repeated = (pl.col(NODE) == pl.col(NODE).shift()) & (pl.col(GRAPH) == pl.col(GRAPH).shift())
     if nodes:
-        wrong = node_rows.filter(repeated | pl.col(NODE).is_null()).unique(GRAPH, keep="first")
-        for graph, node, row in wrong.select(GRAPH, NODE, ROW).rows():
+        wrong = node_rows.filter(pl.Series(np.diff(node_keys, prepend=-1) == 0) | node_rows[NODE].is_null())
+        for graph, node, row in wrong.unique(GRAPH, keep="first").select(GRAPH, NODE, ROW).rows():
             what = "a node has no id" if node is None else f"the node id '{node}' is a duplicate"
             problems[graph - first] = what + nodes.place(row)
 
-    lookup = node_rows.select(GRAPH, NODE, pl.Series(_INDEX, local)).filter(~repeated.fill_null(False))
     pairs = np.empty((edge_rows.height, 2), dtype=np.int64)
     for i, end in enumerate((SOURCE, TARGET)):
-        found = edge_rows.select(GRAPH, ROW, pl.col(end).alias(NODE)).join(
-            lookup, on=[GRAPH, NODE], how="left", maintain_order="left"
-        )
-        unknown = found.filter(pl.col(_INDEX).is_null()).unique(GRAPH, keep="first")
-        for graph, node, row in unknown.select(GRAPH, NODE, ROW).rows():
+        wanted = keys(edge_rows, end)
+        found = np.searchsorted(node_keys, wanted)
+        unknown = edge_rows.filter(np.append(node_keys, -1)[found] != wanted).sort(ROW)
+        for graph, node, row in unknown.unique(GRAPH, keep="first").select(GRAPH, end, ROW).rows():
             what = "an edge has an empty end" if node is None else f"an edge leads to the unknown node '{node}'"
             problems[graph - first] = what + edges.place(row)
-        pairs[:, i] = found[_INDEX].fill_null(0).to_numpy()
+        pairs[:, i] = found - node_ptr[edge_rows[GRAPH].to_numpy() - first]
 
     columns = []
     for rows, frame in ((nodes, node_rows), (edges, edge_rows)):

@@ -11,7 +11,7 @@ from graphtrain.errors import InputError, listing
 from graphtrain.readers import text
 from graphtrain.readers.archives import children, stem, suffix
 from graphtrain.readers.delimited import ROW
-from graphtrain.readers.rows import GRAPH, NODE, SOURCE, TARGET, Rows, assemble
+from graphtrain.readers.rows import GRAPH, NODE, SOURCE, TARGET, Rows, assemble, places_in
 from graphtrain.readers.sheets import TABLES, WORKBOOKS, Sheet, tab_names
 from graphtrain.schema import ReadOptions
 
@@ -108,22 +108,23 @@ class _GraphIds:
                     "Give each graph one row."
                 )
             self.table = sheet.with_places(rows).with_columns(pl.col(column).alias(ID))
+        self._known = pl.Enum(self.table[ID])
 
     def positions(self, piece: pl.DataFrame, column: str, sheet: Sheet) -> pl.Series:
         _require_ids(piece, column, sheet)
-        ids = piece.select(ROW, pl.col(column).alias(ID))
-        unknown = ids.unique(ID, keep="first", maintain_order=True).join(
-            self.table, on=ID, how="anti", maintain_order="left"
-        )
-        if self.sheet is None:
-            self.table = pl.concat([self.table, sheet.with_places(unknown)], how="diagonal")
-        elif unknown.height:
-            raise InputError(
-                f"{sheet.name}, row {unknown[ROW][0]} belongs to the graph '{unknown[ID][0]}', which has no row and so "
-                f"no label in {self.sheet.name}. Add it there, or remove its rows."
-            )
-        known = self.table.select(ID).with_row_index(GRAPH)
-        return ids.join(known, on=ID, how="left", maintain_order="left")[GRAPH].cast(pl.Int64)
+        places = places_in(self._known, piece[column])
+        if (places < 0).any():
+            unknown = piece.filter(places < 0).select(ROW, pl.col(column).alias(ID))
+            if self.sheet is not None:
+                raise InputError(
+                    f"{sheet.name}, row {unknown[ROW][0]} belongs to the graph '{unknown[ID][0]}', which has no row "
+                    f"and so no label in {self.sheet.name}. Add it there, or remove its rows."
+                )
+            new = sheet.with_places(unknown.unique(ID, keep="first", maintain_order=True))
+            self.table = pl.concat([self.table, new], how="diagonal")
+            self._known = pl.Enum(self.table[ID])
+            places = places_in(self._known, piece[column])
+        return pl.Series(GRAPH, places)
 
 
 def _require_ids(rows: pl.DataFrame, column: str, sheet: Sheet) -> None:

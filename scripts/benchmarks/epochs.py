@@ -124,6 +124,6 @@ def main(only: str) -> None:
 
 def compiled(only: str) -> None:
     """the plain loop under torch.compile, which needs a C++ compiler"""
-    eager, _ = race(*prepared("dataset=nci1", 7))
-    theirs, ours = race(*prepared("dataset=nci1", 7), wrap=lambda model: torch.compile(model, dynamic=True))
+    eager, _ = race(*prepared("dataset=nci1", 3))
+    theirs, ours = race(*prepared("dataset=nci1", 5), wrap=lambda model: torch.compile(model, dynamic=True))
     print(f"NCI1: plain {eager * 1e3:.0f} ms, torch.compile {theirs * 1e3:.0f} ms, graphtrain {ours * 1e3:.1f} ms")

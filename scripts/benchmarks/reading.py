@@ -63,7 +63,7 @@ def main(only: str) -> None:
             print(
                 f"HIV.csv: from_smiles {theirs:.1f} s, graphtrain {pack:.1f} s, reopened in {reopen:.2f} s", flush=True
             )
-        for millions in (1, 3, 10) if only in "tables" else ():
+        for millions in (1, 10) if only in "tables" else ():
             write_tables(folder / str(millions), millions * 10**6 // _NODES)
             pack, reopen, cost = _pack(f"dataset.path={folder / str(millions)}", folder / "cache")
             print(
