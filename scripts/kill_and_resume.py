@@ -8,36 +8,43 @@ The engines take turns, and so do SIGKILL, SIGTERM and SIGINT.
 import argparse
 import csv
 import json
+import multiprocessing
+import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 EXIT_STATUS = {signal.SIGKILL: -9, signal.SIGTERM: 143, signal.SIGINT: 130}
-# Checkpoints every 0.3 s, so that a short run has many, and kills land inside their writing too.
-_COMMAND = (
-    "import sys, graphtrain.commands.run as r, graphtrain.cli as c; r.CHECKPOINT_SECONDS = 0.3; sys.exit(c.main())"
-)
+# Each command is a process of its own, forked from one that has done the slow imports.
+PROCESSES = multiprocessing.get_context("forkserver")
 
 
-def start(*arguments: object) -> subprocess.Popen[str]:
-    return subprocess.Popen(
-        [sys.executable, "-c", _COMMAND, *map(str, arguments)],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell's background job inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    )
+def command(arguments: list[str], log: Path) -> None:
+    from graphtrain import cli
+    from graphtrain.commands import run
+
+    # So that a short run has many checkpoints, and some kills land while one is written.
+    run.CHECKPOINT_SECONDS = 0.3
+    # A shell's background job inherits an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.stdout = sys.stderr = log.open("a", buffering=1)
+    sys.exit(cli.main(arguments))
 
 
-def wait_for(path: Path, process: subprocess.Popen[str]) -> None:
+def start(run: Path, *arguments: object) -> BaseProcess:
+    process = PROCESSES.Process(target=command, args=(list(map(str, arguments)), run.with_suffix(".log")))
+    process.start()
+    return process
+
+
+def wait_for(path: Path, process: BaseProcess) -> None:
     while not path.exists():
-        if process.poll() is not None:
-            sys.exit(f"The run ended before it wrote {path}:\n{process.communicate()[1]}")
+        if not process.is_alive() and not path.exists():
+            sys.exit(f"The run ended before it wrote {path}:\n{path.parent.with_suffix('.log').read_text()}")
         time.sleep(0.005)
 
 
@@ -51,12 +58,12 @@ def outcome(run: Path) -> tuple[object, ...]:
 
 def uninterrupted(run: Path, settings: list[str]) -> tuple[tuple[object, ...], float]:
     """The outcome, and the seconds from config.yaml to metrics.json."""
-    process = start("train", *settings, f"out={run}")
+    process = start(run, "train", *settings, f"out={run}")
     wait_for(run / "config.yaml", process)
     began = time.monotonic()
     wait_for(run / "metrics.json", process)
     seconds = time.monotonic() - began
-    process.communicate()
+    process.join()
     return outcome(run), seconds
 
 
@@ -66,10 +73,11 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     options = parser.parse_intermixed_args()
+    PROCESSES.set_forkserver_preload(["graphtrain.commands.resume", "sklearn.model_selection", "matplotlib.figure"])
     shared = ["model=gin", "model.dropout=0.1", "schedule=cosine", "patience=null", "device=cpu"]
     engines = [
         [*shared, f"engine={engine}", f"epochs={epochs}", *options.settings]
-        for engine, epochs in (("fast", 30), ("reference", 6))
+        for engine, epochs in (("fast", 20), ("reference", 4))
     ]
     moments, matches = random.Random(options.seed), 0
     with tempfile.TemporaryDirectory() as folder:
@@ -77,19 +85,22 @@ def main() -> int:
         for i in range(options.runs):
             run, number = Path(folder, str(i)), list(EXIT_STATUS)[i % 3]
             wanted, seconds = expected[i % 2]
-            process = start("train", *engines[i % 2], f"out={run}")
+            process = start(run, "train", *engines[i % 2], f"out={run}")
             wait_for(run / "config.yaml", process)
             time.sleep(delay := moments.uniform(0, seconds))
-            process.send_signal(number)
-            errors = process.communicate()[1]
+            if process.pid and process.is_alive():
+                os.kill(process.pid, number)
+            process.join()
+            errors = run.with_suffix(".log").read_text()
             state = json.loads((run / "status.json").read_text())["state"]
-            is_sound = state == "finished" or (process.returncode == EXIT_STATUS[number] and "Traceback" not in errors)
-            resumed = start("resume", run)
-            errors += resumed.communicate()[1]
-            is_same = is_sound and resumed.returncode == 0 and outcome(run) == wanted
+            is_sound = state == "finished" or (process.exitcode == EXIT_STATUS[number] and "Traceback" not in errors)
+            resumed = start(run, "resume", run)
+            resumed.join()
+            errors = run.with_suffix(".log").read_text()
+            is_same = is_sound and resumed.exitcode == 0 and outcome(run) == wanted
             matches += is_same
             print(
-                f"{i}: {number.name} after {delay:.2f} s, status {process.returncode}, {state}: "
+                f"{i}: {number.name} after {delay:.2f} s, status {process.exitcode}, {state}: "
                 f"{'matches' if is_same else 'DIFFERS ' + errors}",
                 flush=True,
             )

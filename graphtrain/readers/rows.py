@@ -19,9 +19,17 @@ GRAPH, NODE, SOURCE, TARGET = "__graph", "__node", "__source", "__target"
 _NEVER_FEATURES = r"(.*_)?(id|idx|split|fold|mask)|(node|edge|row)?_?(id|index)|eid|group|unnamed:?_\d+"
 
 
-def places_in(known: pl.Enum, ids: pl.Series) -> np.ndarray:
-    """The place of each id among the known ones, or -1."""
-    return ids.cast(known, strict=False).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
+class Places:
+    """Finds ids among distinct known ones. A join would build its hash table again for each piece."""
+
+    def __init__(self, known: pl.Series) -> None:
+        import pandas
+
+        self._index = pandas.Index(known.hash().to_numpy())
+
+    def of(self, ids: pl.Series) -> np.ndarray:
+        """-1 for an unknown id."""
+        return self._index.get_indexer(ids.hash().to_numpy()).astype(np.int64)
 
 
 class Rows:
@@ -43,7 +51,8 @@ class Rows:
                 self.left_out[name] = None
             else:
                 self.census[name] = self.census.get(name, Census()) + Census.of(piece[name])
-        piece = piece.select(GRAPH, ROW, *self.keys, *(name for name in features if name in self.census)).sort(GRAPH)
+        piece = piece.select(GRAPH, ROW, *self.keys, *(name for name in features if name in self.census))
+        piece = piece[np.argsort(piece[GRAPH].to_numpy() * piece.height + np.arange(piece.height))]
         with (self.folder / str(len(self._counts))).open("wb") as file:
             piece.write_parquet(file, compression="uncompressed", row_group_size=20_000, statistics=False)
         runs = piece[GRAPH].rle().struct.unnest()
@@ -91,11 +100,11 @@ def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Grap
         node_rows = pl.concat(ends).unique().drop_nulls().with_columns(pl.lit(0).alias(ROW))
     # Nodes go by id, so that the order of the rows cannot change a result.
     names = node_rows.select(pl.col(NODE).drop_nulls().unique()).sort(pl.col(NODE).cast(pl.Int64, strict=False), NODE)
-    known = pl.Enum(names[NODE])
+    known = Places(names[NODE])
 
     def keys(frame: pl.DataFrame, column: str) -> np.ndarray:
         """One integer for a graph and a node id, which is far quicker to match than text."""
-        return frame[GRAPH].to_numpy() * (names.height + 1) + places_in(known, frame[column]) + 1
+        return frame[GRAPH].to_numpy() * (names.height + 1) + known.of(frame[column]) + 1
 
     node_keys = keys(node_rows, NODE)
     order = np.argsort(node_keys, kind="stable")

@@ -11,7 +11,7 @@ from graphtrain.errors import InputError, listing
 from graphtrain.readers import text
 from graphtrain.readers.archives import children, stem, suffix
 from graphtrain.readers.delimited import ROW
-from graphtrain.readers.rows import GRAPH, NODE, SOURCE, TARGET, Rows, assemble, places_in
+from graphtrain.readers.rows import GRAPH, NODE, SOURCE, TARGET, Places, Rows, assemble
 from graphtrain.readers.sheets import TABLES, WORKBOOKS, Sheet, tab_names
 from graphtrain.schema import ReadOptions
 
@@ -108,11 +108,11 @@ class _GraphIds:
                     "Give each graph one row."
                 )
             self.table = sheet.with_places(rows).with_columns(pl.col(column).alias(ID))
-        self._known = pl.Enum(self.table[ID])
+        self._known = Places(self.table[ID])
 
     def positions(self, piece: pl.DataFrame, column: str, sheet: Sheet) -> pl.Series:
         _require_ids(piece, column, sheet)
-        places = places_in(self._known, piece[column])
+        places = self._known.of(piece[column])
         if (places < 0).any():
             unknown = piece.filter(places < 0).select(ROW, pl.col(column).alias(ID))
             if self.sheet is not None:
@@ -122,8 +122,8 @@ class _GraphIds:
                 )
             new = sheet.with_places(unknown.unique(ID, keep="first", maintain_order=True))
             self.table = pl.concat([self.table, new], how="diagonal")
-            self._known = pl.Enum(self.table[ID])
-            places = places_in(self._known, piece[column])
+            self._known = Places(self.table[ID])
+            places = self._known.of(piece[column])
         return pl.Series(GRAPH, places)
 
 

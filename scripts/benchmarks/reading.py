@@ -30,8 +30,8 @@ print(time.perf_counter() - start)
 _NODES = 25
 
 
-def write_tables(folder: Path, graphs: int) -> None:
-    """Molecule-sized rings: 25 nodes and 25 rows of edges each, shuffled within each 100,000 graphs."""
+def write_tables(folder: Path, graphs: int, reach: int = 1) -> None:
+    """Molecule-sized rings: 25 nodes, each joined to the next `reach`. Rows are shuffled in blocks."""
     folder.mkdir()
     random = np.random.default_rng(0)
     labels = random.integers(2, size=graphs)
@@ -41,9 +41,11 @@ def write_tables(folder: Path, graphs: int) -> None:
             graph, node = np.divmod(first * _NODES + random.permutation(min(100_000, graphs - first) * _NODES), _NODES)
             element = pl.Series(list("CNOSF")).gather(random.integers(4, size=len(node)) + labels[graph])
             node_columns = {"node_id": node, "element": element, "charge": random.normal(size=len(node)).round(3)}
-            edge_columns = {"src_id": node, "dst_id": (node + 1) % _NODES, "weight": random.random(len(node)).round(3)}
-            for file, columns in ((nodes, node_columns), (edges, edge_columns)):
-                pl.DataFrame({"graph_id": graph} | columns).write_csv(file, include_header=first == 0)
+            pl.DataFrame({"graph_id": graph} | node_columns).write_csv(nodes, include_header=first == 0)
+            for step in range(1, reach + 1):
+                ends = {"graph_id": graph, "src_id": node, "dst_id": (node + step) % _NODES}
+                weighted = pl.DataFrame(ends | {"weight": random.random(len(node)).round(3)})
+                weighted.write_csv(edges, include_header=first == 0 and step == 1)
 
 
 def _pack(setting: str, cache: Path) -> tuple[float, float, Cost]:
@@ -63,14 +65,13 @@ def main(only: str) -> None:
             print(
                 f"HIV.csv: from_smiles {theirs:.1f} s, graphtrain {pack:.1f} s, reopened in {reopen:.2f} s", flush=True
             )
-        for millions in (1, 10) if only in "tables" else ():
-            write_tables(folder / str(millions), millions * 10**6 // _NODES)
-            pack, reopen, cost = _pack(f"dataset.path={folder / str(millions)}", folder / "cache")
-            print(
-                f"{millions} million rows of edges and as many of nodes: "
-                f"{pack:.1f} s, {cost.resident_mb:.0f} MB, reopened in {reopen:.2f} s",
-                flush=True,
-            )
+        for millions, reach in ((1, 2), (10, 2), (10, 1)):
+            title = f"{millions} million rows of edges, {reach} a node"
+            if only in title:
+                data = folder / f"{millions}_{reach}"
+                write_tables(data, millions * 10**6 // (_NODES * reach), reach)
+                pack, reopen, cost = _pack(f"dataset.path={data}", folder / "cache")
+                print(f"{title}: {pack:.1f} s, {cost.resident_mb:.0f} MB, reopened in {reopen:.2f} s", flush=True)
 
 
 def scale(only: str) -> None:
