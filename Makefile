@@ -17,8 +17,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The pip that comes with Python 3.11 spends many minutes resolving these requirements.
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .
