@@ -92,7 +92,7 @@ class Baselines:
             data, train, ModelSpec(layer="mlp"), self.continuous, self.graph_features, self.categorical
         )
         for _, block in data.graphs.blocks(data.rows):
-            x, sizes = features.encode(block, None, Counter()).x, np.diff(block.node_ptr)[:, None]
+            x, sizes = features.encode(block, Counter()).x, np.diff(block.node_ptr)[:, None]
             places = np.repeat(owners(block.node_ptr), x.slots.shape[1]), x.slots.ravel()
             sums = sparse.csr_matrix((x.values.ravel(), places), shape=(len(block), x.width))
             blocks.append(sparse.hstack([sums.multiply(1 / sizes), sums, np.log(sizes)]))

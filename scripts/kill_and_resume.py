@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -67,6 +68,29 @@ def uninterrupted(run: Path, settings: list[str]) -> tuple[tuple[object, ...], f
     return outcome(run), seconds
 
 
+def killed(
+    run: Path, settings: list[str], number: int, seconds: float, moments: random.Random
+) -> tuple[float, int | None]:
+    """The delay of a signal that met the run unfinished, and the exit status."""
+    while True:
+        process = start(run, "train", *settings, f"out={run}")
+        wait_for(run / "config.yaml", process)
+        time.sleep(delay := moments.uniform(0, seconds))
+        if process.pid and process.is_alive():
+            os.kill(process.pid, number)
+        process.join()
+        if state_of(run) != "finished":
+            return delay, process.exitcode
+        # Too late to prove anything. The first run may have been slow, from compiling.
+        shutil.rmtree(run)
+        run.with_suffix(".log").unlink()
+        seconds = delay
+
+
+def state_of(run: Path) -> str:
+    return json.loads((run / "status.json").read_text())["state"]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, default=30)
@@ -85,22 +109,16 @@ def main() -> int:
         for i in range(options.runs):
             run, number = Path(folder, str(i)), list(EXIT_STATUS)[i % 3]
             wanted, seconds = expected[i % 2]
-            process = start(run, "train", *engines[i % 2], f"out={run}")
-            wait_for(run / "config.yaml", process)
-            time.sleep(delay := moments.uniform(0, seconds))
-            if process.pid and process.is_alive():
-                os.kill(process.pid, number)
-            process.join()
-            errors = run.with_suffix(".log").read_text()
-            state = json.loads((run / "status.json").read_text())["state"]
-            is_sound = state == "finished" or (process.exitcode == EXIT_STATUS[number] and "Traceback" not in errors)
+            delay, status = killed(run, engines[i % 2], number, seconds, moments)
+            state = state_of(run)
+            is_sound = status == EXIT_STATUS[number] and "Traceback" not in run.with_suffix(".log").read_text()
             resumed = start(run, "resume", run)
             resumed.join()
             errors = run.with_suffix(".log").read_text()
             is_same = is_sound and resumed.exitcode == 0 and outcome(run) == wanted
             matches += is_same
             print(
-                f"{i}: {number.name} after {delay:.2f} s, status {process.exitcode}, {state}: "
+                f"{i}: {number.name} after {delay:.2f} s, status {status}, {state}: "
                 f"{'matches' if is_same else 'DIFFERS ' + errors}",
                 flush=True,
             )

@@ -206,7 +206,9 @@ def test_dropout_drops_at_its_rate_and_keeps_the_mean():
 def test_data_too_large_for_memory_gives_the_same_weights(engine, monkeypatch):
     def weights():
         run = run_of(awkward_graphs(4), "model=gine", dataset__graph_features=["age"])
-        return run.graphs.resident is not None, vector(train_with(engine, run, in_batches(np.arange(12), 5))[0].network)
+        return run.graphs.encoded.edges.flags.writeable, vector(
+            train_with(engine, run, in_batches(np.arange(12), 5))[0].network
+        )
 
     resident = weights()
     monkeypatch.setattr(batching, "RESIDENT_BYTES", 0)
@@ -229,7 +231,7 @@ def test_a_padded_step_never_reads_from_the_device(layer):
     )
     meta = torch.device("meta")
     network = run.engine.network.to(meta)
-    batch = padded.DeviceGraphs(run.graphs.resident, meta).batch(
+    batch = padded.DeviceGraphs(run.graphs.encoded, meta).batch(
         torch.zeros(8, dtype=torch.long, device=meta), padded.Shape(8, 128, 256)
     )
     padded.forward(trace(network), batch).sum().backward()

@@ -152,7 +152,7 @@ def test_scaling_imputing_and_what_is_never_a_feature(caplog):
         for line, extra in zip(CLEAN["nodes"].splitlines(), ["note,split,paper_id", *[",train,4"] * 6], strict=True)
     )
     run = run_of(tables(nodes=nodes))
-    mass = run.graphs.resident.x.values[:, 0]
+    mass = run.graphs.encoded.x.values[:, 0]
     assert run.blueprint.features.node.names == ["mass", "kind"]
     assert (mass[1], mass.mean(), mass[mass != 0].std()) == pytest.approx((0, 0, 1), abs=1e-6)
     assert run.blueprint.features.graph is None

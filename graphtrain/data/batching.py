@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +13,13 @@ from torch_geometric.loader import DataLoader
 
 from graphtrain.data.chunks import PROBLEM
 from graphtrain.data.dataset import Dataset, problem_lines
-from graphtrain.data.features import Encoded, Features, Tally, report_tally
+from graphtrain.data.encoded import spill
+from graphtrain.data.features import Features, Tally, report_tally
 from graphtrain.data.graphs import Graphs, gather_rows, offsets, owners
 from graphtrain.errors import InputError, suggest
 from graphtrain.schema import TrainSpec
 
-# Encoded graphs up to this size stay in memory; larger sets are encoded a batch at a time.
+# Encoded graphs up to this size stay in memory; larger sets are read through a memory map.
 RESIDENT_BYTES = 256 * 2**20
 # `Batch()` inspects signatures on every call to find this class.
 _DataBatch: Any = type(Batch())
@@ -41,12 +43,12 @@ class GraphDataset(torch.utils.data.Dataset[Data]):
         node_columns = len(graphs.node.names) + features.walk_steps + 2
         cells = self.node_counts.sum() * node_columns + self.edge_counts.sum() * (len(graphs.edge.names) + 1)
         self.encoded_bytes = 8 * int(cells)
-        self.resident: Encoded | None = None
         if self.encoded_bytes <= RESIDENT_BYTES:
-            self.resident = features.encode(graphs.take(rows), self.graph_attr, self.tally)
+            encoded = features.encode(graphs.take(rows), self.tally)
         else:
-            for _, block in graphs.blocks(rows):
-                features.encode(block, None, self.tally)
+            pieces = (features.encode(block, self.tally) for _, block in graphs.blocks(rows))
+            encoded = spill(pieces, offsets(self.node_counts), offsets(self.edge_counts))
+        self.encoded = replace(encoded, graph_attr=self.graph_attr)
 
     @classmethod
     def of(cls, data: Dataset, features: Features) -> Self:
@@ -66,15 +68,6 @@ class GraphDataset(torch.utils.data.Dataset[Data]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def locate(self, indices: np.ndarray) -> tuple[Encoded, np.ndarray]:
-        """Encoded graphs that include the graphs `indices`, and where those lie among them."""
-        if self.resident is not None:
-            return self.resident, indices
-        graph_attr = None if self.graph_attr is None else self.graph_attr[indices]
-        return self.features.encode(self.graphs.take(self.rows[indices]), graph_attr, Counter()), np.arange(
-            len(indices)
-        )
-
     def __getitem__(self, index: int) -> Data:
         return self.batch(np.array([index])).get_example(0)
 
@@ -84,7 +77,7 @@ class GraphDataset(torch.utils.data.Dataset[Data]):
 
     def batch(self, indices: np.ndarray, follow_batch: Sequence[str] = (), exclude_keys: Sequence[str] = ()) -> Batch:
         """The same as `Batch.from_data_list` on the graphs `indices`."""
-        encoded, located = self.locate(indices)
+        encoded, located = self.encoded, indices
         nodes, node_ptr = gather_rows(encoded.node_ptr, located)
         edges, edge_ptr = gather_rows(encoded.edge_ptr, located)
         graph_ptr = np.arange(len(indices) + 1)

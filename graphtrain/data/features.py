@@ -11,6 +11,7 @@ import polars as pl
 from graphtrain.data.cells import typed_columns
 from graphtrain.data.chunks import WHERE, named, user_columns, vector_columns
 from graphtrain.data.dataset import Dataset, find_column
+from graphtrain.data.encoded import Encoded
 from graphtrain.data.encoder import Encoder, Scaling, SparseRows, vector_names
 from graphtrain.data.graphs import Columns, Graphs
 from graphtrain.data.structure import WALKS, degree_columns, with_random_walks
@@ -20,20 +21,6 @@ from graphtrain.models.layers import Widths, edge_inputs
 from graphtrain.schema import ModelSpec
 
 Tally = Counter[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """Graphs as a network reads them. An input that the network does not use is None."""
-
-    node_ptr: np.ndarray
-    edge_ptr: np.ndarray
-    edges: np.ndarray
-    x: SparseRows
-    edge_attr: SparseRows | None
-    edge_weight: np.ndarray | None
-    edge_type: np.ndarray | None
-    graph_attr: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -121,7 +108,7 @@ class Features:
         columns = _graph_columns(table, self.graph_columns, list(self.graph.categories))
         return self.graph.encode(columns, "graph", tally).dense(np.arange(table.height))
 
-    def encode(self, graphs: Graphs, graph_attr: np.ndarray | None, tally: Tally) -> Encoded:
+    def encode(self, graphs: Graphs, tally: Tally) -> Encoded:
         for name, length in _vector_lengths(graphs).items() if self.vector_lengths else ():
             if self.vector_lengths.get(name, length) != length:
                 raise InputError(
@@ -144,7 +131,7 @@ class Features:
         if self.relation:
             relation = self.relation.encode(graphs.edge, "edge", tally)
             edge_type = np.where(relation.values[:, 0] > 0, relation.slots[:, 0], -1).astype(np.int64)
-        return Encoded(graphs.node_ptr, graphs.edge_ptr, graphs.edges, x, edge_attr, edge_weight, edge_type, graph_attr)
+        return Encoded(graphs.node_ptr, graphs.edge_ptr, graphs.edges, x, edge_attr, edge_weight, edge_type)
 
     def unusable(self, graphs: Graphs) -> dict[int, str]:
         """The graphs that this model cannot take, with the reason."""

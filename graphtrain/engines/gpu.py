@@ -51,7 +51,7 @@ class GpuEngine(ReferenceEngine):
             training.optimizer.param_groups[0]["capturable"] = self.capture
         self._resident: DeviceGraphs | None = None
         if training.data.encoded_bytes <= _RESIDENT_SHARE * free:
-            self._resident = DeviceGraphs(training.data.locate(np.arange(len(training.data)))[0], self.device)
+            self._resident = DeviceGraphs(training.data.encoded, self.device)
         self._loss = torch.zeros((), dtype=torch.float64, device=self.device)
 
     def start_epoch(self, steps: list[Step], seed: int) -> None:
@@ -64,8 +64,7 @@ class GpuEngine(ReferenceEngine):
         indices = located = np.concatenate(batches)
         graphs = self._resident
         if graphs is None:
-            encoded, located = data.locate(indices)
-            graphs = DeviceGraphs(encoded, self.device)
+            graphs, located = DeviceGraphs(data.encoded.take(indices), self.device), np.arange(len(indices))
 
         sizes = np.array([len(batch) for batch in batches])
         places = np.arange(-(-sizes.max() // 8) * 8) < sizes[:, None]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graphtrain.data.features import Encoded
+from graphtrain.data.encoded import Encoded
 from graphtrain.engines.program import Op, Program, Value
 
 NO_GRAPH = -1

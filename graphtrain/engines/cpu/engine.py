@@ -146,7 +146,7 @@ class CpuEngine(Engine):
     def _run(
         self, assembly: Assembly, data: GraphDataset, indices: np.ndarray, shard_ptr: np.ndarray, fields: dict[str, Any]
     ) -> None:
-        encoded, located = data.locate(indices)
+        encoded = data.encoded
         nodes, edges = (
             int(np.diff(offsets(counts[indices])[shard_ptr]).max()) for counts in (data.node_counts, data.edge_counts)
         )
@@ -161,8 +161,7 @@ class CpuEngine(Engine):
             "node_ptr": np.ascontiguousarray(encoded.node_ptr, np.int64),
             "edge_ptr": np.ascontiguousarray(encoded.edge_ptr, np.int64),
             "edges": np.ascontiguousarray(encoded.edges, np.int32),
-            "graphs": np.ascontiguousarray(located, np.int64),
-            "graph_ids": np.ascontiguousarray(indices, np.int64),
+            "graphs": np.ascontiguousarray(indices, np.int64),
             "shard_ptr": shard_ptr,
             "steps": len(shard_ptr) // SHARDS,
             "aggregation": Aggregation[self.program.aggregation.upper()],

@@ -135,9 +135,7 @@ def _execute(context: Any, op: Any, group: Group, step: int, shard: int, transpo
     elif code == Code.ADD.value:
         primitives.add(out, a, b, rows * stride)
     elif code == Code.DROPOUT.value:
-        primitives.dropout(
-            out, a, stride, group, op.of_graphs, longs(context.graph_ids), context.seed + op.slot, op.rate
-        )
+        primitives.dropout(out, a, stride, group, op.of_graphs, longs(context.graphs), context.seed + op.slot, op.rate)
     elif code == Code.MOMENTS.value:
         norms.moments(at(parts, shard * part_step), a, rows, stride)
     elif code == Code.BATCH_NORM.value:

@@ -61,7 +61,7 @@ INSTRUCTION = np.dtype(
 # Addresses of arrays that the caller keeps alive; 0 for an array that is not there.
 ADDRESSES = (
     *("node_ptr", "edge_ptr", "edges", "x_slots", "x_values", "edge_slots", "edge_values", "edge_weight", "graph_attr"),
-    *("graphs", "graph_ids", "shard_ptr", "targets", "target_weights", "step_weights", "rates", "losses", "outputs"),
+    *("graphs", "shard_ptr", "targets", "target_weights", "step_weights", "rates", "losses", "outputs"),
     *("parameters", "gradients", "first_moments", "second_moments", "running", "statistics", "square_sums"),
     *("phase_ptr", "transposes", "transposed", "workspaces", "counters", "zeros", "yield_thread"),
 )
