@@ -12,3 +12,6 @@ epochs: 100
 patience: 30
 lr: 0.01
 seed: 0
+dataset:
+  node_type: node_type
+  edge_type: edge_type

@@ -28,8 +28,8 @@ def train(
 ) -> "Result":
     """Train a classifier, and return the run with its `path` and `metrics`.
 
-    `graphs` is a path, the name of a data set, a PyG dataset, or a list of Data or of NetworkX
-    graphs. Top-level keys are arguments (`model="gin"`, `epochs=50`), and dotted keys go in
+    `graphs` is a path, the name of a data set, a PyG dataset, or a list of Data, HeteroData or
+    NetworkX graphs. Top-level keys are arguments (`model="gin"`, `epochs=50`), and dotted keys go in
     `overrides={"model.hidden": 128}`. Wrong input raises InputError.
     """
     from graphtrain.commands import train as command
@@ -56,7 +56,7 @@ def train(
                     "split='column'."
                 )
             # The run then names the store, so that it can be evaluated and resumed like any other.
-            store = store_objects(graphs, config.dataset.read_options())
+            store = store_objects(graphs, config.dataset.read_options(), node_ids=config.task == "link")
             config = config.but(dataset=config.dataset.but(name="graphs", path=str(store.folder), format="packed"))
         return command.train(config, call)
 
@@ -70,7 +70,7 @@ class Model:
     def predict(
         self, graphs: Any, *, embeddings: bool = False, overrides: dict[str, Any] | None = None
     ) -> "pandas.DataFrame":
-        """A row for each graph, with the columns that `graphtrain predict` writes."""
+        """The rows and columns that `graphtrain predict` writes."""
         import pandas
 
         with notebook_warnings():

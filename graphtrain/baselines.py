@@ -21,7 +21,7 @@ from graphtrain.data.dataset import Dataset
 from graphtrain.data.features import Features
 from graphtrain.data.graphs import Columns, owners
 from graphtrain.data.splits import Split
-from graphtrain.schema import ModelSpec
+from graphtrain.schema import DatasetSpec, ModelSpec
 from graphtrain.statistics import Predicted, weighted_score
 from graphtrain.tasks import MISSING
 
@@ -37,8 +37,7 @@ class Baselines:
     data: Dataset
     metric: str
     continuous: bool
-    graph_features: list[str]
-    categorical: list[str]
+    spec: DatasetSpec
 
     @property
     def _class_weight(self) -> str | None:
@@ -88,9 +87,7 @@ class Baselines:
 
     def _pooled(self, train: np.ndarray) -> Any:
         data, blocks = self.data, []
-        features = Features.fit(
-            data, train, ModelSpec(layer="mlp"), self.continuous, self.graph_features, self.categorical
-        )
+        features = Features.fit(data, train, ModelSpec(layer="mlp"), self.continuous, self.spec)
         for _, block in data.graphs.blocks(data.rows):
             x, sizes = features.encode(block, Counter()).x, np.diff(block.node_ptr)[:, None]
             places = np.repeat(owners(block.node_ptr), x.slots.shape[1]), x.slots.ravel()

@@ -246,7 +246,7 @@ def _predict(options: argparse.Namespace) -> Show:
         options.model, options.input, options.out, settings(options.settings), options.embeddings, options.trust_code
     )
     unscored = f"; {result.unscored:,} have no score, and the status column says why" if result.unscored else ""
-    return lambda: say(f"Wrote {result.graphs:,} rows to {result.path}{unscored}")
+    return lambda: say(f"Wrote {result.rows:,} rows to {result.path}{unscored}")
 
 
 def _reproduce(options: argparse.Namespace) -> Show:

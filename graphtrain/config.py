@@ -27,12 +27,14 @@ from graphtrain.presets import GROUPS, choices, conf_folder
 from graphtrain.schema import Config, SearchSpec, check, checked
 
 _BUDGET = ("trials", "minutes", "refit")
-_NEVER_SEARCHED = ("dataset", "split", "task", "monitor", "class_weights", "seed", "repeats", "num_devices")
+_NEVER_SEARCHED = ("dataset", "split", "task", "monitor", "class_weights", "seed", "repeats", "num_devices", "link")
 _PATHS = ("dataset.path", "dataset.test_path", "dataset.label_file", "split.path", "out")
 _LISTS = ("dataset.label", "dataset.categorical", "dataset.ignore", "dataset.graph_features")
 _NEVER_SWEPT = ("out", "dataset.delimiter", "dataset.decimal", "dataset.url")
 # Hydra's grammar would split, convert or refuse ordinary paths and names, so these go around it.
-_VERBATIM = (*_PATHS, *_LISTS, *_NEVER_SWEPT, "dataset.name", "dataset.id", "dataset.positive", "split.column")
+_NAMES = ("name", "id", "positive", "text", "image", "node_type", "edge_type")
+_ENCODERS = ("text.encoder", "image.encoder")
+_VERBATIM = (*_PATHS, *_LISTS, *_NEVER_SWEPT, *_ENCODERS, *(f"dataset.{key}" for key in _NAMES), "split.column")
 
 
 def _key(argument: str) -> str:
@@ -127,11 +129,14 @@ def with_settings(values: dict[str, Any], changes: dict[str, Any]) -> Config:
                 raise InputError(f"Unknown key '{key}': {section} has no keys below it.")
         target[name] = str(value) if isinstance(value, Path) else value
     # Absolute, so that the run can be resumed and reproduced from anywhere.
-    for key in _PATHS:
+    for key in (*_PATHS, *_ENCODERS):
         section, _, name = key.rpartition(".")
         holder = values.get(section) if section else values
         if isinstance(holder, dict) and isinstance(holder.get(name), str) and holder[name]:
-            holder[name] = str(Path(holder[name]).expanduser().absolute())
+            path = Path(holder[name]).expanduser()
+            # An encoder that is no folder is a name on the hub.
+            if key in _PATHS or path.is_dir():
+                holder[name] = str(path.absolute())
     config = check(values)
     dataset = config.dataset
     if dataset.name == "digits" and (dataset.path or dataset.pyg_class):

@@ -105,9 +105,15 @@ class DatasetSpec(ReadOptions):
     positive: Text | None = None
     graph_features: Names = []
     on_invalid: Literal["error", "skip"] = "error"
+    text: Text | None = None
+    image: Text | None = None
+    # conf/config.yaml names these. A config saved without them goes on reading numbered types as numbers.
+    node_type: Text | None = None
+    edge_type: Text | None = None
 
     def read_options(self) -> ReadOptions:
-        return ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
+        options = ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
+        return options.but(categorical=[*self.categorical, *filter(None, (self.node_type, self.edge_type))])
 
 
 class FeatureSpec(Section):
@@ -154,6 +160,34 @@ class PoolSpec(Section):
     name: Literal["mean", "add", "max", "attention", "set2set", "mean_add_max"] = "mean"
 
 
+class LinkSpec(Section):
+    hidden: Share = 0.1
+    negatives: PositiveInt = 1
+    pair_features: bool = True
+    top_k: PositiveInt = 10
+
+
+class SideSpec(Section):
+    encoder: Text | None = None
+    finetune: bool = False
+
+    @model_validator(mode="after")
+    def _has_something_to_tune(self) -> Self:
+        if self.finetune and self.encoder is None:
+            raise ValueError(
+                "text.finetune and image.finetune need a pretrained model in text.encoder or image.encoder."
+            )
+        return self
+
+
+class TextSpec(SideSpec):
+    max_tokens: Annotated[int, Field(ge=3)] = 128
+
+
+class ImageSpec(SideSpec):
+    size: Annotated[int, Field(ge=16)] | None = None
+
+
 class SplitSpec(Section):
     method: Literal["auto", "holdout", "kfold", "group", "scaffold", "column", "file"] = "auto"
     seed: Seed = 0
@@ -194,6 +228,7 @@ class TrainSpec(Section):
     seed: Seed
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     weight_decay: NonNegativeFloat = 0.0
+    finetune_lr: PositiveFloat = 3e-5
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     schedule: Literal["constant", "cosine", "plateau"] = "constant"
     warmup_epochs: NonNegativeInt = 0
@@ -212,7 +247,10 @@ class Config(TrainSpec):
     model: ModelSpec = ModelSpec()
     pool: PoolSpec = PoolSpec()
     split: SplitSpec = SplitSpec()
-    task: Literal["auto", "binary", "multiclass", "multilabel"] = "auto"
+    link: LinkSpec = LinkSpec()
+    text: TextSpec = TextSpec()
+    image: ImageSpec = ImageSpec()
+    task: Literal["auto", "binary", "multiclass", "multilabel", "link"] = "auto"
     class_weights: Literal["none", "balanced"] = "none"
     threshold: Literal["none", "f1", "balanced_accuracy"] = "none"
     repeats: PositiveInt = 1
@@ -223,6 +261,22 @@ class Config(TrainSpec):
     threads: PositiveInt | None = None
     logger: Literal["none", "tensorboard", "mlflow", "wandb"] = "none"
     out: Text | None = None
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        for side in ("text", "image"):
+            if getattr(self, side).encoder and not getattr(self.dataset, side):
+                raise ValueError(f"{side}.encoder needs dataset.{side}=COLUMN.")
+        if self.model.network and (self.task == "link" or self.dataset.text or self.dataset.image):
+            raise ValueError(
+                "task=link, dataset.text and dataset.image need the built-in backbone, not model.network. "
+                "A layer of your own works, as model.layer."
+            )
+        if self.task == "link" and self.model.layer == "hetero":
+            raise ValueError("task=link does not work with model=hetero. Other models, such as rgcn, read types too.")
+        if self.task == "link" and self.class_weights != "none":
+            raise ValueError("task=link takes no class_weights: link.negatives sets the balance of its pairs.")
+        return self
 
     def training(self) -> TrainSpec:
         return TrainSpec(**{key: getattr(self, key) for key in TrainSpec.model_fields})

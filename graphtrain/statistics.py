@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 from scipy import stats
 
 from graphtrain.tasks import MISSING, Task
@@ -31,6 +32,8 @@ class Sample:
     folds: list[list[Predicted]]
     # Test graphs over training graphs.
     test_ratio: float
+    # For pairs of nodes: the graph of each in the first fold. Graphs are resampled whole.
+    groups: np.ndarray | None = None
 
     def scores(self) -> np.ndarray:
         """One for each fold, or with one fold, one for each repeat."""
@@ -44,11 +47,12 @@ class Sample:
         """Bootstrap scores. All samples draw the same graphs; `stream` settles the draw of repeats."""
         (repeats,) = self.folds
         size, graphs = len(repeats[0].targets), np.random.default_rng(0)
-        table = []
+        unit_of = np.arange(size) if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
+        units, table = unit_of.max() + 1, []
         for batch in np.array_split(np.arange(resamples), min(resamples, 1 + resamples * size // _CELLS)):
             counts = np.array(
-                [np.bincount(graphs.integers(size, size=size), minlength=size) for _ in batch], dtype=np.float64
-            )
+                [np.bincount(graphs.integers(units, size=units), minlength=units) for _ in batch], dtype=np.float64
+            )[:, unit_of]
             table.append(np.stack([self._score(predicted, counts) for predicted in repeats], axis=1))
         drawn = np.random.default_rng([1, stream]).integers(len(repeats), size=(resamples, len(repeats)))
         return np.take_along_axis(np.concatenate(table), drawn, axis=1).mean(axis=1)
@@ -62,7 +66,7 @@ class Sample:
             reach = stats.t.ppf(0.975, len(scores) - 1) * corrected_error(scores, self.test_ratio)
             return max(0.0, scores.mean() - reach), min(1.0, scores.mean() + reach)
         first = self.folds[0][0]
-        if self.metric == "accuracy" and len(scores) == 1 and not self.task.multilabel:
+        if self.metric == "accuracy" and len(scores) == 1 and not self.task.multilabel and self.groups is None:
             # The bootstrap would call a perfect score certain.
             low, high = stats.binomtest(int((first.decided == first.targets).sum()), len(first.targets)).proportion_ci(
                 method="wilson"
@@ -75,7 +79,9 @@ class Sample:
 
 def headline_metric(task: Task, targets: np.ndarray) -> str:
     """Accuracy, unless guessing the largest class would already be right four times in five."""
-    return "auroc" if task.multilabel or np.bincount(targets).max() > 0.8 * len(targets) else "accuracy"
+    return (
+        "auroc" if task.multilabel or task.of_pairs or np.bincount(targets).max() > 0.8 * len(targets) else "accuracy"
+    )
 
 
 def weighted_score(task: Task, metric: str, predicted: Predicted, counts: np.ndarray) -> np.ndarray:
@@ -121,6 +127,29 @@ def _ranking(metric: str, scores: np.ndarray, positive: np.ndarray, counts: np.n
         return (misses * (hits_so_far - hits / 2)).sum(axis=1) / pairs
     precision = hits_so_far / np.maximum(hits_so_far + misses.cumsum(axis=1), 1)
     return np.where(pairs > 0, (hits * precision).sum(axis=1) / hits.sum(axis=1), np.nan)
+
+
+def ranking_by_group(scores: np.ndarray, positive: np.ndarray, groups: np.ndarray, count: int) -> dict[str, np.ndarray]:
+    """ROC-AUC and average precision within each of `count` groups; NaN where a group has one class."""
+    score = pl.col("score")
+    hits = (
+        pl.DataFrame({"score": scores, "group": groups, "positive": positive})
+        .select(
+            "group",
+            "positive",
+            rank=score.rank().over("group"),
+            precision=score.rank("max", descending=True).over("group", "positive")
+            / score.rank("max", descending=True).over("group"),
+        )
+        .filter("positive")
+    )
+    found, ranks, precisions = (
+        np.bincount(hits["group"], weights, count) for weights in (None, hits["rank"], hits["precision"])
+    )
+    pairs = found * (np.bincount(groups, minlength=count) - found)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        values = {"auroc": (ranks - found * (found + 1) / 2) / pairs, "average_precision": precisions / found}
+    return {name: np.where(pairs > 0, value, np.nan) for name, value in values.items()}
 
 
 def corrected_error(values: np.ndarray, test_ratio: float) -> float:

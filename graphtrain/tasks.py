@@ -1,4 +1,4 @@
-"""Targets, loss, metrics and decoding for binary, multiclass and multilabel classification."""
+"""Targets, loss, metrics and decoding for binary, multiclass and multilabel classification, and for links."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -98,6 +98,15 @@ class Task:
             raise InputError(f"dataset.positive={positive} is not a class. {suggest(positive, classes)}")
         return cls(kind, labels.columns, classes, classes.index(spellings[_identity(positive)]))
 
+    @classmethod
+    def of_links(cls) -> Self:
+        """A binary task whose rows are pairs of nodes."""
+        return cls("link", ["link"], ["0", "1"])
+
+    @property
+    def of_pairs(self) -> bool:
+        return self.kind == "link"
+
     @property
     def multilabel(self) -> bool:
         return self.kind == "multilabel"
@@ -174,7 +183,7 @@ class Task:
                 name: (probabilities[known[:, i], i], targets[known[:, i], i] == 1)
                 for i, name in enumerate(self.labels)
             }
-        ranked = [self.positive] if self.kind == "binary" else range(self.width)
+        ranked = range(self.width) if self.kind == "multiclass" else [self.positive]
         return {self.classes[i]: (probabilities[:, i], targets == i) for i in ranked}
 
     def with_thresholds(self, logits: np.ndarray, targets: np.ndarray, goal: str) -> Self:
@@ -194,7 +203,7 @@ class Task:
     def score_parts(self, probabilities: np.ndarray, targets: np.ndarray) -> dict[str, Scores]:
         """The metrics of each label, or of the one label."""
         decided = self.decide(probabilities)
-        ranking = {k: _ranking(*v) for k, v in self.one_against_rest(probabilities, targets).items()}
+        ranking = {k: ranking_scores(*v) for k, v in self.one_against_rest(probabilities, targets).items()}
         if not self.multilabel:
             means = {m: mean_defined(r[m] for r in ranking.values()) for m in ("auroc", "average_precision")}
             return {self.labels[0]: _agreement(decided, targets, self.width) | means}
@@ -214,7 +223,8 @@ class Task:
     def prediction_columns(self, probabilities: np.ndarray) -> dict[str, Any]:
         names = self.labels if self.multilabel else self.classes
         scores = {f"p_{name}": probabilities[:, i] for i, name in enumerate(names)}
-        return self.class_columns("prediction", self.decide(probabilities)) | scores
+        decided = self.class_columns("prediction", self.decide(probabilities))
+        return decided | ({"p_link": probabilities[:, 1]} if self.of_pairs else scores)
 
 
 def mean_defined(values: Iterable[float | None]) -> float | None:
@@ -244,7 +254,7 @@ def _agreement(decided: np.ndarray, targets: np.ndarray, classes: int) -> Scores
     }
 
 
-def _ranking(scores: np.ndarray, positive: np.ndarray) -> Scores:
+def ranking_scores(scores: np.ndarray, positive: np.ndarray) -> Scores:
     from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
     # torchmetrics would report 0 here.
@@ -274,7 +284,7 @@ def summarise(groups: Sequence[Sequence[Scores]]) -> tuple[Scores, Scores]:
     """Mean and sample deviation over folds of averaged repeats, or over one fold's repeats."""
     means: Scores = {}
     deviations: Scores = {}
-    for name in METRICS:
+    for name in groups[0][0]:
         if len(groups) == 1:
             values = [scores[name] for scores in groups[0]]
         else:

@@ -169,7 +169,7 @@ def show_inspection(report: dict[str, Any], batch: Any) -> None:
             ["label", "positive", "negative", "missing"],
             [[name, *(f"{n:,}" for n in counts.values())] for name, counts in stats["class_counts"].items()],
         )
-    else:
+    elif stats["class_counts"]:
         print_table(
             ["class", "graphs", "share"],
             [[name, f"{count:,}", f"{count / total:.1%}"] for name, count in stats["class_counts"].items()],

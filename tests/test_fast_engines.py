@@ -54,7 +54,7 @@ def train_with(name, run, batches, epochs=1, seed=0):
     network, task, spec = (copy.deepcopy(run.engine.network), run.blueprint.task, run.config.training())
     engine = ENGINES[name](network, task) if isinstance(name, str) else name(network, task)
     engine.start_training(
-        Training(run.graphs, task.target_weights(run.data.targets), build_optimizer(network.parameters(), spec), spec)
+        Training(run.graphs, task.target_weights(run.data.targets), build_optimizer(network, spec), spec)
     )
     steps, losses = [Step([batch], spec.lr) for batch in batches], []
     for epoch in range(epochs):

@@ -15,6 +15,7 @@ from samples import dataset_of, probabilities, read_json, read_rows, rings_and_s
 from graphtrain import baselines
 from graphtrain.commands import run, search
 from graphtrain.report.comparison import Comparison, Entry, Pair, write_comparison
+from graphtrain.schema import DatasetSpec
 
 HOSTILE = "<script>alert(1)</script> $x_1^{ 50% & \\input"
 
@@ -130,7 +131,7 @@ def test_the_subtree_kernel_is_networkxs():
     for i, graph in enumerate(graphs):
         graph.graph["label"] = i % 2
         nx.set_node_attributes(graph, {node: "ab"[node % 2] for node in graph}, "atom")
-    counts = baselines.Baselines(dataset_of(graphs), "accuracy", True, [], [])._subtree_counts()
+    counts = baselines.Baselines(dataset_of(graphs), "accuracy", True, DatasetSpec())._subtree_counts()
     hashes = [
         nx.weisfeiler_lehman_subgraph_hashes(g, node_attr="atom", iterations=3, include_initial_labels=True)
         for g in graphs

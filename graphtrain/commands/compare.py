@@ -36,35 +36,36 @@ def compare(paths: Sequence[Path], out: Path | None, metric: str | None, trust_c
     # Only the data is opened here, never a model's class.
     check_trust(configs[0].but(model=ModelSpec()), folders[0], trust_code)
     data = open_data(configs[0])
-    if data.digest != folders[0].provenance()["data_hash"]:
+    if not data.hashes.items() <= folders[0].provenance().items():
         raise InputError(f"{data.name} has changed since the runs were trained, and the baselines need it. Restore it.")
     metric = metric or headline_metric(data.task, data.targets)
 
     contest: list[tuple[str, str, Sample, float]] = []
     for name, folder, config in zip(_names(folders, configs), folders, configs, strict=True):
         results = Results.of(folder.folds(), data)
-        sample = sample_of(data, metric, results.splits, results.predicted)
+        sample = sample_of(data, metric, results, results.predicted)
         if np.isnan(sample.scores()).any():
             raise InputError(f"{metric} is undefined on a test split that has one class. Choose another with --metric.")
         seconds = float(np.mean([history["epoch_seconds"].to_numpy().sum() for history in results.histories]))
         contest.append((name, "model" if config.model.name == "mlp" else "GNN", sample, seconds))
 
-    splits, spec = results.splits, configs[0].dataset
-    baselines = Baselines(
-        data, metric, any(config.features.continuous for config in configs), spec.graph_features, spec.categorical
-    )
-    for name, method in (
-        ("majority class", baselines.majority),
-        ("structure-blind", baselines.structure_blind),
-        ("Weisfeiler-Lehman", baselines.weisfeiler_lehman),
-    ):
+    splits = results.splits
+    baselines = Baselines(data, metric, any(config.features.continuous for config in configs), configs[0].dataset)
+    methods = {
+        "majority class": baselines.majority(splits),
+        "structure-blind": baselines.structure_blind(splits),
+        "Weisfeiler-Lehman": baselines.weisfeiler_lehman(splits),
+    }
+    for name, answers in (
+        {"common neighbours": results.common_neighbours()} if data.task.of_pairs else methods
+    ).items():
         start, folds = time.perf_counter(), []
         progress(f"Baseline: {name}", 0, len(splits))
-        for predicted in method(splits):
+        for predicted in answers:
             folds.append([predicted])
             progress(f"Baseline: {name}", len(folds), len(splits))
         contest.append(
-            (name, "baseline", sample_of(data, metric, splits, folds), (time.perf_counter() - start) / len(splits))
+            (name, "baseline", sample_of(data, metric, results, folds), (time.perf_counter() - start) / len(splits))
         )
 
     contest.sort(key=lambda row: -row[2].scores().mean())
@@ -102,6 +103,11 @@ def _require_alike(folders: list[RunFolder]) -> None:
                 f"{first.path} and {other.path} used different data, so their scores cannot be compared. "
                 "Train them with the same dataset keys."
             )
+        if _pair_settings(other.config()) != _pair_settings(first.config()):
+            raise InputError(
+                f"{first.path} and {other.path} were not scored on the same pairs of nodes. "
+                "Train them with the same task, link.hidden, link.negatives and split.seed."
+            )
         if splits(other) != expected:
             raise InputError(
                 f"{first.path} and {other.path} used different splits, so their scores cannot be paired. "
@@ -109,12 +115,18 @@ def _require_alike(folders: list[RunFolder]) -> None:
             )
 
 
+def _pair_settings(config: Config) -> tuple[float, int, int] | None:
+    return (config.link.hidden, config.link.negatives, config.split.seed) if config.task == "link" else None
+
+
 def _names(folders: list[RunFolder], configs: list[Config]) -> list[str]:
     """The model, with what tells it from other entries of the same model."""
 
     def flat(config: Config) -> dict[str, Any]:
         values = {key: value for key, value in config.model_dump().items() if key not in _INCIDENTAL} | {
-            "pool": config.pool.name
+            "pool": config.pool.name,
+            "dataset.text": config.dataset.text,
+            "dataset.image": config.dataset.image,
         }
         nested = {
             f"{key}.{name}": item

@@ -16,13 +16,14 @@ import psutil
 import torch
 from torch import Tensor, nn
 from torch_geometric import nn as geometric
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
 from graphtrain.config import Composer
 from graphtrain.engines.devices import computing, resolve_device
 from graphtrain.events import progress
-from graphtrain.models.layers import LAYERS, Widths
-from graphtrain.models.network import build_network, scratch_temp_folder
+from graphtrain.models.building import build_network, scratch_temp_folder
+from graphtrain.models.hetero import HeteroNetwork
+from graphtrain.models.layers import LAYERS, TypedEdges, Widths
 from graphtrain.runs.provenance import versions
 from graphtrain.schema import ModelSpec
 
@@ -32,6 +33,7 @@ LEAK_MB = 16
 EXTRAS = {
     "chem": "rdkit",
     "tune": "optuna",
+    "hf": "transformers",
     "joblib": "hydra_plugins.hydra_joblib_launcher",
     "submitit": "submitit",
     "tensorboard": "tensorboard",
@@ -39,6 +41,7 @@ EXTRAS = {
     "wandb": "wandb",
 }
 _WIDTH, _EDGE_WIDTH, _RELATIONS, _CLASSES = 8, 3, 3, 3
+_TYPED_EDGES = ("a", "to", "b")
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,10 @@ def _gpu_check() -> Check:
 def _networks() -> Iterator[tuple[str, Callable[[], nn.Module]]]:
     for name, layer in LAYERS.items():
         widths = Widths(_WIDTH, _EDGE_WIDTH if "edge_attr" in layer.inputs else 0, _RELATIONS)
+        if name == "hetero":
+            widths = Widths(
+                0, types={"a": _WIDTH, "b": _WIDTH}, typed_edges=(TypedEdges(_TYPED_EDGES, _EDGE_WIDTH, True),)
+            )
         yield (f"layer {name}", partial(build_network, ModelSpec(layer=name, hidden=16), "mean", widths, _CLASSES))
     for norm in ("batch", "layer", "graph"):
         yield (
@@ -130,7 +137,7 @@ def _networks() -> Iterator[tuple[str, Callable[[], nn.Module]]]:
     yield "chain RGCNConv, GATConv, GraphConv, Linear", Chain
 
 
-def _batch(device: torch.device, dtype: torch.dtype) -> Batch:
+def _batch(device: torch.device, dtype: torch.dtype, typed: bool = False) -> Batch:
     generator = np.random.default_rng(0)
 
     def numbers(*shape: int) -> Tensor:
@@ -146,13 +153,24 @@ def _batch(device: torch.device, dtype: torch.dtype) -> Batch:
         )
         for nodes, edges in ((12, 30), (1, 0), (25, 70), (4, 0))
     ]
+    if typed:
+        graphs = [
+            HeteroData(
+                {
+                    "a": {"x": g.x},
+                    "b": {"x": -g.x},
+                    _TYPED_EDGES: {"edge_index": g.edge_index, "edge_attr": g.edge_attr},
+                }
+            )
+            for g in graphs
+        ]
     return Batch.from_data_list(graphs).to(device)
 
 
 def _results(network: nn.Module, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The outputs, and all gradients as one vector."""
     network = copy.deepcopy(network).to(device, dtype)
-    outputs = network(_batch(device, dtype))
+    outputs = network(_batch(device, dtype, isinstance(network, HeteroNetwork)))
     outputs.square().sum().backward()
     gradients = torch.cat(
         [torch.zeros_like(p).ravel() if p.grad is None else p.grad.ravel() for p in network.parameters()]

@@ -10,6 +10,7 @@ from graphtrain.commands.loading import describe, open_data
 from graphtrain.commands.predict import warn_of_direction
 from graphtrain.commands.results import saved_split
 from graphtrain.commands.resume import check_trust
+from graphtrain.commands.scoring import score
 from graphtrain.commands.train import study_metrics
 from graphtrain.config import Composer, only_keys, settings, with_settings
 from graphtrain.data.batching import GraphDataset
@@ -21,7 +22,7 @@ from graphtrain.errors import InputError
 from graphtrain.readers.sources import open_source
 from graphtrain.runs.folder import MODEL, RunFolder
 from graphtrain.runs.model_file import Blueprint, load_model
-from graphtrain.schema import METRICS, Config
+from graphtrain.schema import Config
 
 _KEYS = ("dataset", "eval", "batch_size", "engine", "device", "threads")
 
@@ -43,7 +44,7 @@ def evaluate(path: Path, arguments: Sequence[str], trust_code: bool) -> dict[str
         )
     else:
         data = open_data(config)
-        if data.digest != folder.provenance()["data_hash"]:
+        if not data.hashes.items() <= folder.provenance().items():
             raise InputError(
                 f"{data.name} has changed since {folder.path} was trained. "
                 "Restore it, or score it as a whole with dataset.path=PATH."
@@ -58,13 +59,16 @@ def _external_data(arguments: list[str], config: Config, blueprint: Blueprint) -
     spec = Composer().compose(arguments).dataset
     remembered = blueprint.read_options()
     spec = spec.but(**{key: value for key, value in remembered if key not in spec.model_fields_set})
-    name, store = open_source(spec)
+    name, store = open_source(spec, node_ids=blueprint.task.of_pairs)
     columns = user_columns(store.content.table)
     if not spec.label and len(named(columns, blueprint.task.labels)) == len(blueprint.task.labels):
         spec = spec.but(label=blueprint.task.labels)
     if "on_invalid" not in spec.model_fields_set:
         spec = spec.but(on_invalid=config.dataset.on_invalid)
-    data = Dataset.of(store, name, spec.but(graph_features=blueprint.features.graph_columns), blueprint.task)
+    spec = spec.but(
+        graph_features=blueprint.features.graph_columns, text=config.dataset.text, image=config.dataset.image
+    )
+    data = Dataset.of(store, name, spec, blueprint.task)
     describe(data)
     warn_of_direction(blueprint, data.store.content)
     return data
@@ -72,17 +76,24 @@ def _external_data(arguments: list[str], config: Config, blueprint: Blueprint) -
 
 def _score(run: RunFolder, config: Config, data: Dataset, is_external: bool, trust_code: bool) -> dict[str, Any]:
     blueprint, network = load_model(run / MODEL, trust_code)
-    task, graphs = blueprint.task, GraphDataset.of(data, blueprint.features)
+    task, graphs = (
+        blueprint.task,
+        GraphDataset.of(data, blueprint.features.with_columns(config.dataset.text, config.dataset.image)),
+    )
     engine = choose_engine(config.engine, network, task, resolve_device(config.device))
     if is_external:
         parts = {"test": np.arange(len(data))}
     else:
         split = saved_split(run, data)
         parts = {"val": split.val, "test": split.test}
-    metrics = run.metrics() | {"engine": engine.name, "data": data.counts(), "val": dict.fromkeys(METRICS)}
+    metrics = run.metrics() | {"engine": engine.name, "data": data.counts(), "val": dict.fromkeys(run.metrics()["val"])}
     for part, indices in parts.items():
-        logits = engine.infer(graphs, indices, config.eval).logits
-        metrics[part] = task.score(logits, data.targets[indices])
+        if not len(graphs.targets_of(indices)):
+            raise InputError(
+                f"No graph of {data.name} has both an edge to hide and a pair of nodes that no edge joins."
+            )
+        scored = score(task, data, graphs, part, indices, engine.infer(graphs, indices, config.eval).logits)
+        metrics[part] = scored.metrics
     if task.multilabel:
-        metrics["test_by_task"] = task.score_parts(task.probabilities(logits), data.targets[parts["test"]])
+        metrics["test_by_task"] = scored.by_task
     return metrics

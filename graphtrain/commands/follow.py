@@ -34,10 +34,10 @@ def in_team(config: Config, lead: Callable[[Config], Outcome]) -> Outcome | None
 
 def _follow(team: distributed.Team) -> None:
     log.disabled = True
-    config, digest, split, state = distributed.share()
+    config, hashes, split, state = distributed.share()
     with computing(config.threads):
         data = open_data(config)
-        if data.digest != digest:
+        if data.hashes != hashes:
             raise RunError(f"The data that rank {team.rank} reads differs from the data that rank 0 reads.")
         prepare(config, data, split).fit(state, team=team)
 

@@ -12,7 +12,7 @@ from graphtrain.data.inspection import findings, statistics
 from graphtrain.errors import InputError
 from graphtrain.events import listening, log
 from graphtrain.runs.folder import Transcript
-from graphtrain.schema import Config
+from graphtrain.schema import Config, ModelSpec
 
 
 def inspect(config: Config, with_batch: bool) -> tuple[dict[str, Any], Batch | None]:
@@ -32,21 +32,20 @@ def inspect(config: Config, with_batch: bool) -> tuple[dict[str, Any], Batch | N
             for finding in findings(data, splits, config.dataset.graph_features, unused_columns=True):
                 log.warning("%s", finding.text)
         if with_batch:
-            spec = config.dataset
+            # Plain graphs, whatever the model, since this shows how nodes are offset.
             features = Features.fit(
                 data,
                 np.arange(len(data)),
-                config.model,
+                ModelSpec(layer="mlp", random_walk_steps=config.model.random_walk_steps),
                 config.features.continuous,
-                spec.graph_features,
-                spec.categorical,
+                config.dataset,
             )
             graphs = GraphDataset.of(data, features)
             batch = graphs.batch(np.lexsort((graphs.node_counts, graphs.edge_counts == 0))[:2])
     source = {
         "format": data.source.format,
         "directed": data.source.directed,
-        "labels": data.task.labels,
+        "labels": [] if data.task.of_pairs else data.task.labels,
         "task": data.task.kind,
     }
     return {

@@ -3,16 +3,22 @@
 import re
 import unicodedata
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
-from graphtrain.data.chunks import NO_NODES, PROBLEM, named, user_columns
+from graphtrain.data.chunks import NO_NODES, OF_TYPE, PROBLEM, named, user_columns
 from graphtrain.data.dataset import Dataset, problem_lines
+from graphtrain.data.features import Features
 from graphtrain.data.graphs import Columns
+from graphtrain.data.images import ImageInput
 from graphtrain.data.inspection import class_counts
+from graphtrain.data.links import Links
 from graphtrain.data.splits import Split, make_splits
+from graphtrain.data.texts import TextInput
 from graphtrain.errors import InputError, counted, listing, suggest
 from graphtrain.events import log
+from graphtrain.models.pretrained import Backbone
 from graphtrain.readers.sources import open_source
 from graphtrain.readers.split_files import read_splits
 from graphtrain.schema import Config
@@ -24,10 +30,12 @@ def open_data(config: Config) -> Dataset:
     spec = config.dataset
     if spec.test_path and not spec.path:
         raise InputError("dataset.test_path needs dataset.path, which names the training data.")
-    name, store = open_source(spec)
+    name, store = open_source(spec, node_ids=config.task == "link")
     data = Dataset.of(store, name, spec, config.task, config.split.column)
     known = [*data.graphs.node.names, *data.graphs.edge.names, *user_columns(data.table), *data.source.ignored]
-    for key, names in (("categorical", spec.categorical), ("ignore", spec.ignore)):
+    # The usual names of the type columns need not be there.
+    types = [(key, [name]) for key in ("node_type", "edge_type") if (name := getattr(spec, key)) not in (None, key)]
+    for key, names in (("categorical", spec.categorical), ("ignore", spec.ignore), *types):
         for column in names:
             if not named(known, [column]):
                 raise InputError(
@@ -49,6 +57,36 @@ def split_data(data: Dataset, config: Config) -> list[Split]:
     return splits
 
 
+def fit_features(config: Config, data: Dataset, train: np.ndarray) -> Features:
+    spec, link = config.dataset, config.link
+    features = Features.fit(data, train, config.model, config.features.continuous, spec)
+    if data.task.of_pairs:
+        # With the split's seed, so that models are scored on the same pairs.
+        links = Links(
+            link.hidden, link.negatives, config.split.seed, data.store.content.is_directed, link.pair_features
+        )
+        features = replace(features, links=links)
+    if spec.text:
+        text = TextInput.fit(spec.text, data.column(spec.text, "dataset.text").gather(train), config.text)
+        features = replace(features, text=text)
+        if not (text.backbone or text.words):
+            log.warning("No word of %s occurs in two training texts, so there is nothing to learn from it", spec.text)
+        log.info("Text: %s, through %s", spec.text, _encoder(text.backbone, f" on {counted(len(text.words), 'word')}"))
+    if spec.image:
+        image = ImageInput.of(spec.image, config.image)
+        features = replace(features, image=image)
+        log.info(
+            "Image: %s, at %d by %d pixels, through %s", spec.image, image.size, image.size, _encoder(image.backbone)
+        )
+    return features
+
+
+def _encoder(backbone: Backbone | None, detail: str = "") -> str:
+    if backbone is None:
+        return f"a small encoder trained from scratch{detail}"
+    return f"{backbone.name}, {'fine-tuned' if backbone.finetune else 'frozen'}"
+
+
 def describe(data: Dataset) -> None:
     counts, content, task = data.counts(), data.store.content, data.task
     direction = {True: "directed", False: "undirected, each counted both ways", None: "as listed"}[data.source.directed]
@@ -61,7 +99,9 @@ def describe(data: Dataset) -> None:
             direction,
         ),
     )
-    if task.multilabel:
+    if task.of_pairs:
+        log.info("Task: links, so no label is read")
+    elif task.multilabel:
         log.info(
             "Label: %s (multilabel, %s)",
             listing(task.labels, 4),
@@ -84,7 +124,7 @@ def describe(data: Dataset) -> None:
         name
         for columns in (data.graphs.node, data.graphs.edge)
         for name in _few_integers(columns)
-        if name != data.source.weight
+        if name != data.source.weight and OF_TYPE not in name
     ]:
         names = ",".join(dict.fromkeys(re.sub(r"\[\d+\]$", "", name) for name in hinted))
         log.info(

@@ -1,4 +1,4 @@
-"""`graphtrain predict`: a row for each input graph, a chunk at a time, from model files alone."""
+"""`graphtrain predict`: a row for each input graph or missing link, a chunk at a time, from model files alone."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from graphtrain.commands.missing_links import missing_links
 from graphtrain.config import Composer, only_keys
 from graphtrain.data.batching import GraphDataset
-from graphtrain.data.chunks import PROBLEM, Chunk, named, user_columns
+from graphtrain.data.chunks import PROBLEM, Chunk, find_column, named, user_columns
 from graphtrain.data.dataset import graph_ids
-from graphtrain.data.features import Tally, report_tally
+from graphtrain.data.encoder import Tally
+from graphtrain.data.features import Features, report_tally
+from graphtrain.data.images import with_images_checked
+from graphtrain.engines.base import Engine
 from graphtrain.engines.choice import choose_engine
 from graphtrain.engines.devices import computing, resolve_device
 from graphtrain.errors import InputError
@@ -26,7 +30,8 @@ from graphtrain.schema import EvalSpec, ReadOptions
 from graphtrain.spreadsheet import write_csv
 
 _KEYS = (
-    *(f"dataset.{key}" for key in (*ReadOptions.model_fields, "id")),
+    *(f"dataset.{key}" for key in (*ReadOptions.model_fields, "id", "text", "image")),
+    "link.top_k",
     "eval",
     "batch_size",
     "engine",
@@ -58,12 +63,13 @@ class Predictor:
                 "The models of a study do not share an embedding space. "
                 f"For embeddings, name one run inside {self.path}."
             )
+        if embeddings and self.task.of_pairs:
+            raise InputError("A model of links has no vector for a whole graph. Leave out --embeddings.")
         config = Composer().compose([], only_keys(changes, _KEYS, "predict"))
+        features = [b.features.with_columns(config.dataset.text, config.dataset.image) for b, _ in self.models]
         blueprint = self.models[0][0]
         given = {key: value for key, value in config.dataset.read_options() if key in config.dataset.model_fields_set}
-        options = blueprint.read_options().but(
-            **{"label_file": "" if not blueprint.features.graph_columns else None} | given
-        )
+        options = blueprint.read_options().but(**{"label_file": None if blueprint.features.reads_table else ""} | given)
         chunks = (
             read_path(Path(source).expanduser(), options)
             if isinstance(source, str | Path)
@@ -74,7 +80,7 @@ class Predictor:
         )
         tally: Tally = Counter()
         with computing(config.threads):
-            self.engines = [
+            engines = [
                 choose_engine(config.engine, network, b.task, resolve_device(config.device))
                 for b, network in self.models
             ]
@@ -84,40 +90,79 @@ class Predictor:
                     warn_of_direction(blueprint, chunk)
                 remembered = named(user_columns(chunk.table), [blueprint.id_column or ""])
                 ids = graph_ids(chunk.table, config.dataset.id or next(iter(remembered), None), done)
-                yield self._frame(chunk, ids, evaluation, embeddings, tally)
+                status = _problems(chunk, features[0])
+                models = list(zip(engines, _datasets(chunk, status, features), strict=False))
+                tally.update(models[0][1].tally if models else {})
+                if self.task.of_pairs:
+                    links = missing_links(models, config.link.top_k, evaluation.batch_size or 32)
+                    tally["no link", "graph"] += status.null_count() - links["graph"].n_unique()
+                    yield _link_rows(chunk, links, ids, status)
+                else:
+                    yield self._graph_rows(models, ids, status, evaluation, embeddings)
                 done += chunk.table.height
                 progress("Predicting", 0, None, f"{done:,} graphs")
         report_tally(tally)
 
-    def _frame(
-        self, chunk: Chunk, ids: pl.Series, evaluation: EvalSpec, embeddings: bool, tally: Tally
+    def _graph_rows(
+        self,
+        models: list[tuple[Engine, GraphDataset]],
+        ids: pl.Series,
+        status: pl.Series,
+        evaluation: EvalSpec,
+        embeddings: bool,
     ) -> pl.DataFrame:
-        status = chunk.table[PROBLEM].clone()
-        packed = status.is_null().arg_true().to_numpy()
-        refused = self.models[0][0].features.unusable(chunk.graphs)
-        status = status.scatter(packed[list(refused)], pl.Series(list(refused.values()), dtype=pl.String))
-        rows = np.setdiff1d(np.arange(len(packed)), list(refused)).astype(np.int64)
+        rows = np.arange(status.null_count())
         probabilities = np.zeros((len(rows), self.task.width))
         pooled = np.zeros((0, getattr(self.models[0][1], "pooled_width", 0) if embeddings else 0), dtype=np.float32)
-        for (blueprint, _), engine in zip(self.models, self.engines, strict=True) if len(rows) else ():
-            features = blueprint.features
-            graphs = GraphDataset(features.prepare(chunk.graphs, None), rows, chunk.table[packed[rows]], features)
-            outputs = engine.infer(graphs, np.arange(len(rows)), evaluation, embeddings)
-            probabilities += self.task.probabilities(outputs.logits) / len(self.models)
+        for engine, graphs in models:
+            outputs = engine.infer(graphs, rows, evaluation, embeddings)
+            probabilities += self.task.probabilities(outputs.logits) / len(models)
             pooled = pooled if outputs.embeddings is None else outputs.embeddings
-            if engine is self.engines[0]:
-                tally.update(graphs.tally)
         scored = pl.DataFrame(
             self.task.prediction_columns(probabilities)
             | {f"embedding_{i}": column for i, column in enumerate(pooled.T)}
         )
         # A graph with no score gathers a row of nulls.
-        source_rows = pl.Series([None] * len(status), dtype=pl.Int64).scatter(packed[rows], np.arange(len(rows)))
+        source_rows = pl.Series([None] * len(status), dtype=pl.Int64).scatter(status.is_null().arg_true(), rows)
         scored = scored.select(pl.all().gather(source_rows))
         vectors = "^embedding_\\d+$"
         return scored.select(
             ids.alias("id"), pl.exclude(vectors), status.fill_null("ok").alias("status"), pl.col(vectors)
         )
+
+
+def _problems(chunk: Chunk, features: Features) -> pl.Series:
+    """For each input graph, why the model cannot take it, or null."""
+    table = chunk.table
+    if features.image:
+        table = with_images_checked(table, find_column(features.image.column, user_columns(table), "dataset.image"))
+    packed, refused = chunk.table[PROBLEM].is_null().arg_true().to_numpy(), features.unusable(chunk.graphs)
+    return table[PROBLEM].clone().scatter(packed[list(refused)], pl.Series(list(refused.values()), dtype=pl.String))
+
+
+def _datasets(chunk: Chunk, status: pl.Series, features: list[Features]) -> list[GraphDataset]:
+    """The usable graphs as each model reads them; none if there are no such graphs."""
+    rows = np.flatnonzero(status.filter(chunk.table[PROBLEM].is_null()).is_null().to_numpy())
+    table = chunk.table.filter(status.is_null())
+    return [GraphDataset(own.prepare(chunk.graphs, None), rows, table, own) for own in features if len(rows)]
+
+
+def _link_rows(chunk: Chunk, links: pl.DataFrame, ids: pl.Series, status: pl.Series) -> pl.DataFrame:
+    """In the order of the input, with one row for each graph that could not be read."""
+    links = links.with_columns(
+        status.is_null().arg_true().gather(links["graph"]).alias("graph"),
+        *(chunk.ids_of_nodes(links[end].to_numpy()).alias(end) for end in ("source", "target")),
+    )
+    rows = pl.concat([links, status.is_not_null().arg_true().to_frame("graph")], how="diagonal").sort(
+        "graph", maintain_order=True
+    )
+    return rows.select(
+        ids.gather(rows["graph"]).alias("id"),
+        "source",
+        "target",
+        "p_link",
+        status.fill_null("ok").gather(rows["graph"]).alias("status"),
+    )
 
 
 def warn_of_direction(blueprint: Blueprint, chunk: Chunk) -> None:
@@ -133,7 +178,7 @@ def warn_of_direction(blueprint: Blueprint, chunk: Chunk) -> None:
 @dataclass(frozen=True)
 class Predictions:
     path: Path
-    graphs: int
+    rows: int
     unscored: int
 
 

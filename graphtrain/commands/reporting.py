@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from graphtrain.commands.results import Results, sample_of
 from graphtrain.data.dataset import Dataset
@@ -21,7 +22,10 @@ def write_report(
     if metrics["test"][metric] is None:
         metric = "accuracy"
     # Each test graph once: the first repeat of each fold.
-    graphs, first = np.unique(np.concatenate([split.test for split in results.splits]), return_index=True)
+    tested = np.concatenate(results.graphs)
+    fold_of = np.repeat(np.arange(len(groups)), list(map(len, results.graphs)))
+    _, earliest, inverse = np.unique(tested, return_index=True, return_inverse=True)
+    first = np.flatnonzero(fold_of == fold_of[earliest][inverse])
     pooled = Predicted(
         *(np.concatenate(arrays)[first] for arrays in zip(*(fold[0] for fold in results.predicted), strict=True))
     )
@@ -33,9 +37,10 @@ def write_report(
         title=f"{config.model.name} on {Path(data.name).name}",
         data=data,
         metrics=metrics,
-        sample=sample_of(data, metric, results.splits, results.predicted),
+        sample=sample_of(data, metric, results, results.predicted),
         histories=results.histories,
-        graphs=graphs,
+        graphs=tested[first],
+        pairs=pl.concat(results.rows)[first] if data.task.of_pairs else None,
         pooled=pooled,
         warnings=warnings,
         commands=commands,

@@ -67,7 +67,7 @@ def _largest_gap(first: Path, second: Path) -> float:
     if not (first.exists() and second.exists()):
         return np.inf
     before, now = read_csv(first, as_text=True), read_csv(second, as_text=True)
-    known, scores = pl.col("^(id|split|label.*)$"), pl.col("^p_.*$").cast(pl.Float64)
+    known, scores = pl.col("^(id|split|source|target|label.*)$"), pl.col("^p_.*$").cast(pl.Float64)
     if before.columns != now.columns or not before.select(known).equals(now.select(known)):
         return np.inf
     return float(np.abs(before.select(scores).to_numpy() - now.select(scores).to_numpy()).max())

@@ -10,17 +10,19 @@ import numpy as np
 import polars as pl
 import torch
 
+from graphtrain.commands.loading import fit_features
+from graphtrain.commands.scoring import score
 from graphtrain.data.batching import GraphDataset
 from graphtrain.data.dataset import Dataset
-from graphtrain.data.features import Features
-from graphtrain.data.splits import Split
+from graphtrain.data.splits import PARTS, Split
 from graphtrain.engines.base import Engine
 from graphtrain.engines.choice import choose_engine, hint_at_cpu
 from graphtrain.engines.devices import resolve_device
 from graphtrain.errors import InputError, RunError
 from graphtrain.events import log
 from graphtrain.files import write_json
-from graphtrain.models.network import try_out
+from graphtrain.models.building import try_out
+from graphtrain.models.pretrained import pretrained_parts
 from graphtrain.runs import folder as names
 from graphtrain.runs.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from graphtrain.runs.folder import RunFolder
@@ -59,7 +61,9 @@ class Run:
     def with_thresholds(self, val_logits: np.ndarray) -> Blueprint:
         if self.config.threshold == "none":
             return self.blueprint
-        task = self.blueprint.task.with_thresholds(val_logits, self.data.targets[self.split.val], self.config.threshold)
+        task = self.blueprint.task.with_thresholds(
+            val_logits, self.graphs.targets_of(self.split.val), self.config.threshold
+        )
         return replace(self.blueprint, task=task)
 
 
@@ -69,17 +73,9 @@ def prepare(config: Config, data: Dataset, split: Split) -> Run:
         task = task.balanced(data.targets[split.train])
     if config.threshold != "none" and task.kind == "multiclass":
         raise InputError(f"threshold={config.threshold} needs a binary or multilabel task, and this one is multiclass.")
-    val_targets = data.targets[split.val]
-    if task.score(np.zeros((len(val_targets), task.width)), val_targets)[config.monitor] is None:
-        raise InputError(
-            f"monitor={config.monitor} is undefined on the validation graphs, which have one class or no labels. "
-            "Use monitor=loss, or a larger split.val."
-        )
     require_logger(config.logger)
 
-    features = Features.fit(
-        data, split.train, config.model, config.features.continuous, spec.graph_features, spec.categorical
-    )
+    features = fit_features(config, data, split.train)
     reading = spec.read_options().but(label_file=None)
     if data.source.format == "matrices":
         reading = reading.but(correlation=bool(data.graphs.node.names or data.source.ignored))
@@ -87,9 +83,12 @@ def prepare(config: Config, data: Dataset, split: Split) -> Run:
         config.model, config.pool.name, features, task, reading, spec.id, data.store.content.is_directed
     )
     graphs = GraphDataset.of(data, features)
+    _require_scores(task, graphs, split, config.monitor)
     torch.manual_seed(config.seed)
     network = blueprint.build()
-    if config.model.runs_user_code:
+    for part in pretrained_parts(network).values():
+        part.fetch_weights()
+    if config.model.runs_user_code or pretrained_parts(network):
         try_out(network, config.model, graphs.batch(split.train[:2]))
     device = resolve_device(config.device)
     if team := distributed.launched_team(config.num_devices):
@@ -106,12 +105,28 @@ def prepare(config: Config, data: Dataset, split: Split) -> Run:
         log.info("Batch size: %d", config.batch_size)
     if config.eval.batch_size is None:
         config = config.but(eval=config.eval.but(batch_size=config.batch_size))
-    size = sum(parameter.numel() for parameter in network.parameters())
-    pool = "" if config.model.network else f" with {config.pool.name} pooling"
+    size = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
+    pool = "" if config.model.network or task.of_pairs else f" with {config.pool.name} pooling"
     log.info("Model: %s%s, %s parameters", config.model.name, pool, f"{size:,}")
     engine = choose_engine(config.engine, network, task, device, config.training(), config.num_devices)
     hint_at_cpu(engine, graphs.node_counts, int(config.batch_size))
     return Run(config, data, split, blueprint, graphs, engine)
+
+
+def _require_scores(task: Task, graphs: GraphDataset, split: Split, monitor: str) -> None:
+    for part in PARTS:
+        indices = getattr(split, part)
+        if len(indices) and not len(graphs.targets_of(indices)):
+            raise InputError(
+                f"No {part} graph has both an edge to hide and a pair of nodes that no edge joins, so there is "
+                "nothing to score. Add graphs, lower link.negatives, or change the split."
+            )
+    targets = graphs.targets_of(split.val)
+    if task.score(np.zeros((len(targets), task.width)), targets)[monitor] is None:
+        raise InputError(
+            f"monitor={monitor} is undefined on the validation graphs, which have one class or no labels. "
+            "Use monitor=loss, or a larger split.val."
+        )
 
 
 def finish(run: Run, folder: RunFolder) -> dict[str, Any]:
@@ -129,19 +144,19 @@ def finish(run: Run, folder: RunFolder) -> dict[str, Any]:
     save_model(folder / names.MODEL, blueprint, run.engine.network)
     logits["test"] = run.logits(split.test)
     task = blueprint.task
-    write_csv(
-        folder / names.PREDICTIONS,
-        [_predictions(task, data, part, getattr(split, part), logits[part]) for part in logits],
-    )
+    scored = {part: score(task, data, run.graphs, part, getattr(split, part), logits[part]) for part in logits}
+    write_csv(folder / names.PREDICTIONS, [part.predictions for part in scored.values()])
+    if task.of_pairs:
+        write_csv(folder / names.GRAPH_SCORES, [part.by_graph for part in scored.values() if part.by_graph is not None])
     metrics = {
         "format": METRICS_FORMAT,
         "engine": run.engine.name,
         "best_epoch": state.best_epoch,
         "data": data.counts(),
     }
-    metrics |= {part: task.score(logits[part], data.targets[getattr(split, part)]) for part in logits}
+    metrics |= {part: found.metrics for part, found in scored.items()}
     if task.multilabel:
-        metrics["test_by_task"] = task.score_parts(task.probabilities(logits["test"]), data.targets[split.test])
+        metrics["test_by_task"] = scored["test"].by_task
     if task.thresholds:
         metrics["thresholds"] = dict(zip(task.labels, task.thresholds, strict=True))
     write_json(folder / names.METRICS, metrics)
@@ -168,16 +183,9 @@ def _fit_with_checkpoints(run: Run, folder: RunFolder, state: Checkpoint) -> Che
         return run.fit(state, after_epoch, logger=logger)
     follower = [sys.executable, "-m", "graphtrain.commands.follow", config.device]
     with distributed.leading(config.num_devices, run.engine.device, follower, on_stuck) as team:
-        distributed.share((config, run.data.digest, run.split, state))
+        distributed.share((config, run.data.hashes, run.split, state))
         return run.fit(state, after_epoch, logger=logger, team=team)
 
 
 def _write_history(folder: RunFolder, state: Checkpoint) -> None:
     write_csv(folder / names.HISTORY, [pl.DataFrame(state.history, infer_schema_length=None)])
-
-
-def _predictions(task: Task, data: Dataset, part: str, indices: np.ndarray, logits: np.ndarray) -> pl.DataFrame:
-    known = {"id": data.ids.gather(indices), "split": [part] * len(indices)} | task.class_columns(
-        "label", data.targets[indices]
-    )
-    return pl.DataFrame(known | task.prediction_columns(task.probabilities(logits)))

@@ -155,7 +155,8 @@ def _gather(folder: RunFolder, plan: dict[str, Any], command: str, warnings: lis
     write_csv(folder / names.SUMMARY, [summary])
     if curves:
         save_sweep_plot(folder / PLOT, summary, plan["swept"], curves)
-    score = "accuracy" if ranked_on == "val_loss" else ranked_on.removeprefix("val_")
+    is_link = any(job["config"]["task"] == "link" for job in plan["jobs"] if job["config"])
+    score = ("auroc" if is_link else "accuracy") if ranked_on == "val_loss" else ranked_on.removeprefix("val_")
     write_sweep_page(folder / names.REPORT, summary, plan["swept"], curves, ranked_on, score, warnings, command)
     return SweepResult(folder.path, plan["swept"], ranked_on, score, summary)
 

@@ -85,7 +85,7 @@ def data_hashes(data: Dataset, splits: list[Split]) -> dict[str, str]:
     parts = (
         hashlib.sha256(part.astype("<i8").tobytes()).hexdigest() for s in splits for part in (s.train, s.val, s.test)
     )
-    return {"data_hash": data.digest, "split_hash": json_digest(list(parts))}
+    return data.hashes | {"split_hash": json_digest(list(parts))}
 
 
 def require_same_data(folder: RunFolder, data: Dataset, splits: list[Split]) -> None:

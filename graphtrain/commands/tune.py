@@ -31,6 +31,7 @@ from graphtrain.engines.devices import computing
 from graphtrain.errors import InputError, RunError
 from graphtrain.events import listening
 from graphtrain.files import write_text, writing
+from graphtrain.models.pretrained import changing_state
 from graphtrain.runs.checkpoint import Checkpoint
 from graphtrain.runs.folder import MODEL, RunFolder, Transcript, new_path
 from graphtrain.runs.model_file import save_model
@@ -163,7 +164,7 @@ def _refit(path: Path, winner: RunFolder, loaded: Loaded, split: Split) -> None:
     )
 
     def keep_last(module: GraphClassifier) -> None:
-        module.state.best_weights = module.network.state_dict()
+        module.state.best_weights = changing_state(module.network)
 
     with computing(config.threads):
         run = prepare(config, data, replace(split, train=np.arange(len(data))))

@@ -1,13 +1,14 @@
 """What a reader yields, and the one cleaning policy that all formats go through."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
 
-from graphtrain.data.graphs import Columns, Graphs, offsets
+from graphtrain.data.graphs import Columns, Graphs, gather_rows, offsets
+from graphtrain.errors import InputError, suggest
 from graphtrain.schema import ReadOptions
 
 # Columns of the graph table that are ours. The others are the user's, as text.
@@ -16,6 +17,10 @@ WHERE = "__where"  # the file and row, for messages
 PROBLEM = "__problem"  # why the graph was rejected
 SPLIT = "__split"  # the split that came with the data
 SMILES = "__smiles"
+FOLDER = "__folder"  # what the paths of images are relative to
+IMAGE_HASH = "__image_hash"
+# Between a type of HeteroData and the name of a feature of that type.
+OF_TYPE = "::"
 NO_NODES = "it has no nodes"
 
 
@@ -44,10 +49,19 @@ class Chunk:
     problems: dict[int, str] = field(default_factory=dict)
     merged_edges: int = 0
     one_way_edges: int = 0
+    # The format's own name for each node, if it has one.
+    node_ids: pl.Series | None = None
 
     @property
     def is_directed(self) -> bool:
         return self.one_way_edges > 0 if self.source.directed is None else self.source.directed
+
+    def ids_of_nodes(self, nodes: np.ndarray) -> pl.Series:
+        """`nodes` are counted over all graphs. A node with no id has its position within its graph."""
+        if self.node_ids is not None:
+            return self.node_ids.gather(nodes).cast(pl.String)
+        ptr = self.graphs.node_ptr
+        return pl.Series(nodes - ptr[np.searchsorted(ptr, nodes, side="right") - 1]).cast(pl.String)
 
 
 def user_columns(table: pl.DataFrame) -> list[str]:
@@ -72,6 +86,15 @@ def named(columns: Iterable[str], wanted: Iterable[str]) -> list[str]:
     return [c for c in columns if plain_name(c) in names or plain_name(re.sub(r"\[\d+\]$", "", c)) in names]
 
 
+def find_column(name: str, columns: Sequence[str], key: str) -> str:
+    """The column that `name` means, whatever its case and spacing."""
+    if name in columns:
+        return name
+    if matches := [column for column in columns if plain_name(column) == plain_name(name)]:
+        return matches[0]
+    raise InputError(f"{key} names the column '{name}', which the data lacks. {suggest(name, columns)}")
+
+
 def clean(chunk: Chunk, options: ReadOptions) -> Chunk:
     """Reject invalid graphs, merge repeated edges, and give undirected edges both directions."""
     source, graphs = chunk.source, chunk.graphs
@@ -84,8 +107,11 @@ def clean(chunk: Chunk, options: ReadOptions) -> Chunk:
 
     problems = _find_problems(graphs, source) | chunk.problems
     reasons = pl.Series(PROBLEM, [problems.get(i) for i in range(len(graphs))], dtype=pl.String)
+    node_ids = chunk.node_ids
     if problems:
-        graphs = graphs.take(np.flatnonzero(reasons.is_null().to_numpy()))
+        kept = np.flatnonzero(reasons.is_null().to_numpy())
+        node_ids = None if node_ids is None else node_ids.gather(gather_rows(graphs.node_ptr, kept)[0])
+        graphs = graphs.take(kept)
 
     listed = len(graphs.edges)
     graphs = _distinct_edges(replace(graphs, edges=graphs.edges.astype(np.int32)), source.weight)
@@ -93,7 +119,7 @@ def clean(chunk: Chunk, options: ReadOptions) -> Chunk:
     if source.directed is False:
         graphs = _distinct_edges(_with_reverses(graphs), source.weight)
     one_way = _count_one_way(graphs) if source.directed is None else 0
-    return Chunk(graphs, chunk.table.with_columns(reasons), source, {}, merged, one_way)
+    return Chunk(graphs, chunk.table.with_columns(reasons), source, {}, merged, one_way, node_ids)
 
 
 def _chosen(columns: Columns, options: ReadOptions) -> Columns:

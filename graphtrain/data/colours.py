@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from graphtrain.data.derived import derived_array
 from graphtrain.data.graphs import Columns, Graphs, owners
 from graphtrain.data.store import Store
-from graphtrain.files import atomic
 
 _HASH_ROUNDS = 5
 
@@ -40,13 +40,11 @@ def refine(graphs: Graphs, colours: np.ndarray, edge_colours: np.ndarray | None,
 
 def graph_hashes(store: Store) -> np.ndarray:
     """Equal for graphs that refinement cannot tell apart, features included."""
-    path, graphs = store.folder / "hashes.npy", store.content.graphs
-    if path.exists():
-        return np.load(path)
-    hashes = np.zeros(len(graphs), dtype=np.uint64)
-    for part, block in graphs.blocks(np.arange(len(graphs))):
-        *_, colours = refine(block, row_hashes(block.node), row_hashes(block.edge), _HASH_ROUNDS)
-        np.add.at(hashes, part[owners(block.node_ptr)], colours)
-    with atomic(path) as staged, staged.open("wb") as file:
-        np.save(file, hashes)
-    return hashes
+    graphs = store.content.graphs
+
+    def fill(hashes: np.ndarray) -> None:
+        for part, block in graphs.blocks(np.arange(len(graphs))):
+            *_, colours = refine(block, row_hashes(block.node), row_hashes(block.edge), _HASH_ROUNDS)
+            np.add.at(hashes, part[owners(block.node_ptr)], colours)
+
+    return derived_array(store.folder / "hashes.npy", (len(graphs),), np.uint64, fill)

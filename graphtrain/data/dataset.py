@@ -1,7 +1,7 @@
 """A store together with its ids and labels: the graphs that a run can use."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -12,19 +12,22 @@ import polars as pl
 from graphtrain.data.cells import is_blank
 from graphtrain.data.chunks import (
     ID,
+    IMAGE_HASH,
     NO_NODES,
     PROBLEM,
     SPLIT,
     WHERE,
     Source,
+    find_column,
     named,
     plain_name,
     spelt_like,
     user_columns,
 )
 from graphtrain.data.graphs import Graphs
+from graphtrain.data.images import with_images_checked
 from graphtrain.data.store import Store
-from graphtrain.errors import InputError, counted, listing, suggest
+from graphtrain.errors import InputError, counted, listing
 from graphtrain.events import log
 from graphtrain.files import json_digest
 from graphtrain.schema import DatasetSpec
@@ -32,15 +35,6 @@ from graphtrain.tasks import Task
 
 _LABEL_NAMES = ("label", "labels", "y", "class", "target", "graph_label")
 _BOOKKEEPING = {"id", "name", "index", "smiles", "split", "fold", "group", "subject", "mask", "set", "file", "filename"}
-
-
-def find_column(name: str, columns: Sequence[str], key: str) -> str:
-    """The column that `name` means, whatever its case and spacing."""
-    if name in columns:
-        return name
-    if matches := [column for column in columns if plain_name(column) == plain_name(name)]:
-        return matches[0]
-    raise InputError(f"{key} names the column '{name}', which the data lacks. {suggest(name, columns)}")
 
 
 def graph_ids(table: pl.DataFrame, column: str | None, first_position: int = 0) -> pl.Series:
@@ -62,6 +56,7 @@ class Dataset:
     rows: np.ndarray  # where each graph lies in the store
     positions: np.ndarray  # where it stood in the input, before any was dropped
     skipped: pl.DataFrame  # the table rows of the others
+    side_columns: list[str]  # those of `table` that stand for the text and the image
 
     @classmethod
     def of(
@@ -73,8 +68,15 @@ class Dataset:
             raise InputError(f"{name} holds no graphs.")
         table = table.with_columns(_checked_ids(table, spec))
         packed = table[PROBLEM].is_null().to_numpy()
-        taken = [column for column in (spec.id, split_column, *spec.graph_features, *spec.ignore) if column]
-        labels = _label_columns(table, store.content.source, spec.label, taken, name)
+        is_link = (task if isinstance(task, str) else task.kind) == "link"
+        taken = filter(None, (spec.id, split_column, spec.text, spec.image, *spec.graph_features, *spec.ignore))
+        labels = [] if is_link else _label_columns(table, store.content.source, spec.label, list(taken), name)
+        sides = [find_column(spec.text, user_columns(table), "dataset.text")] if spec.text else []
+        if named(labels, sides):
+            raise InputError(f"{sides[0]} is the label, so it cannot be dataset.text.")
+        if spec.image:
+            table = with_images_checked(table, find_column(spec.image, user_columns(table), "dataset.image"))
+            sides.append(IMAGE_HASH)
         if leaked := named(labels, spec.graph_features):
             raise InputError(f"{listing(leaked)} is the label, so it cannot be in dataset.graph_features.")
         table = table.with_columns(_without_blanks(table[column]) for column in labels)
@@ -90,13 +92,15 @@ class Dataset:
             worst = skipped if table.is_empty() else invalid
             raise InputError(f"{name} has {counted(worst.height, 'invalid graph')}:\n{problem_lines(worst)}\n{remedy}")
         if isinstance(task, str):
-            task = Task.infer(table.select(labels), task, spec.positive, name)
-        elif len(labels) != len(task.labels):
+            task = Task.of_links() if is_link else Task.infer(table.select(labels), task, spec.positive, name)
+        elif not is_link and len(labels) != len(task.labels):
             raise InputError(f"The model predicts {listing(task.labels)}, but {name} has {listing(labels)}.")
-        else:
+        elif not is_link:
             labels = _in_the_order_of(task.labels, labels)
         rows = (np.cumsum(packed) - 1)[usable]
-        return cls(name, store, table, task, task.targets(table.select(labels)), rows, np.flatnonzero(usable), skipped)
+        # Graphs whose links are wanted are all of one class, as far as splits go.
+        targets = np.zeros(table.height, dtype=np.int64) if is_link else task.targets(table.select(labels))
+        return cls(name, store, table, task, targets, rows, np.flatnonzero(usable), skipped, sides)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -123,7 +127,7 @@ class Dataset:
             "nodes": int(nodes.sum()),
             "edges": int(edges.sum()),
             "skipped": self.skipped.height,
-            "classes": self.task.classes,
+            "classes": [] if self.task.of_pairs else self.task.classes,
         } | ({"tasks": self.task.labels} if self.task.multilabel else {})
 
     @cached_property
@@ -132,6 +136,14 @@ class Dataset:
         content = self.table.select(ID, *user_columns(self.table)).write_csv(include_header=False)
         table = hashlib.sha256(content.encode() + self.targets.tobytes()).hexdigest()
         return json_digest([self.store.digest, table])
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """The images are apart, so that runs with and without them count as runs on the same data."""
+        images = (
+            {"image_hash": json_digest(self.table[IMAGE_HASH].to_list())} if IMAGE_HASH in self.side_columns else {}
+        )
+        return {"data_hash": self.digest} | images
 
 
 def problem_lines(rejected: pl.DataFrame, most: int = 5) -> str:

@@ -4,15 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from graphtrain.data.chunks import spelt_like
+from graphtrain.data.chunks import OF_TYPE, named, spelt_like
 from graphtrain.data.graphs import Columns
 from graphtrain.errors import InputError, listing
+from graphtrain.events import log
 from graphtrain.tasks import as_number, in_sorted_order
+
+# Counts by what happened and to what.
+Tally = Counter[tuple[str, str]]
 
 
 class SparseRows(NamedTuple):
@@ -29,6 +33,12 @@ class SparseRows(NamedTuple):
         return out
 
 
+def side_by_side(parts: list[SparseRows]) -> SparseRows:
+    starts = np.cumsum([0] + [part.width for part in parts]).tolist()
+    slots = np.hstack([part.slots + start for part, start in zip(parts, starts, strict=False)])
+    return SparseRows(slots, np.hstack([part.values for part in parts]), starts[-1])
+
+
 @dataclass(frozen=True)
 class Scaling:
     shift: float
@@ -43,34 +53,12 @@ class Encoder:
     numbers: dict[str, Scaling]
     categories: dict[str, list[str]]
 
-    @classmethod
-    def fit(cls, pieces: Iterable[Columns]) -> Self:
-        """Columns that are wholly empty are left out."""
-        moments, seen = [], dict[str, set[str]]()
+    @staticmethod
+    def fit(pieces: Iterable[Columns], categorical: list[str] | None = None) -> "Encoder":
+        fitting = EncoderFit()
         for piece in pieces:
-            names = piece.number_names
-            values = piece.numbers.astype(np.float64)
-            count = (~np.isnan(values)).sum(axis=0)
-            mean = np.nansum(values, axis=0) / np.maximum(count, 1)
-            beyond_binary = ((values != 0) & (values != 1) & ~np.isnan(values)).sum(axis=0)
-            moments.append((count, mean, np.nansum((values - mean) ** 2, axis=0), beyond_binary))
-            for name, vocabulary in piece.categories.items():
-                used = np.flatnonzero(np.bincount(piece.code(name) + 1)[1:])
-                seen.setdefault(name, set()).update(vocabulary[code] for code in used)
-
-        counts, means, squares, beyond_binary = np.array(moments).transpose(1, 0, 2)
-        total = np.maximum(counts.sum(axis=0), 1)
-        mean = (counts * means).sum(axis=0) / total
-        deviation = np.sqrt((squares + counts * (means - mean) ** 2).sum(axis=0) / total)
-        numbers = {}
-        for i, name in enumerate(names):
-            centre, spread = float(mean[i]), float(deviation[i])
-            if beyond_binary[:, i].any():
-                numbers[name] = Scaling(centre, spread if spread > 1e-7 * abs(centre) else 1.0, centre)
-            elif counts[:, i].any():
-                # Flags and one-hot columns are on a good scale already.
-                numbers[name] = Scaling(0.0, 1.0, centre)
-        return cls(numbers, {name: in_sorted_order(values) for name, values in seen.items() if values})
+            fitting.add(piece)
+        return fitting.finish(categorical)
 
     @property
     def names(self) -> list[str]:
@@ -80,7 +68,7 @@ class Encoder:
     def width(self) -> int:
         return len(self.numbers) + sum(map(len, self.categories.values()))
 
-    def encode(self, columns: Columns, kind: str, tally: Counter[tuple[str, str]]) -> SparseRows:
+    def encode(self, columns: Columns, kind: str, tally: Tally) -> SparseRows:
         """`tally` counts the cells that were ("empty", column) or ("unseen", column)."""
         slots = np.zeros((len(columns), len(self.names)), dtype=np.int32)
         values = np.zeros(slots.shape, dtype=np.float32)
@@ -107,7 +95,7 @@ class Encoder:
         """`columns` under the names and in the kinds that were fitted."""
         if set(self.numbers) <= set(columns.number_names) and set(self.categories) <= set(columns.categories):
             return columns
-        columns = _renamed(self._as_one_hot_or_category(columns), self.names)
+        columns = _renamed(self._as_one_hot_or_category(self._with_absent_types(columns)), self.names)
         if missing := [name for name in self.names if name not in columns.names]:
             raise InputError(
                 f"The model needs the {kind} features {listing(missing)}, but the data has "
@@ -121,6 +109,14 @@ class Encoder:
             parsed[name] = np.array([*map(float, words), np.nan])[columns.code(name)]
         columns = columns.select([name for name in self.names if name not in parsed])
         return columns.join(Columns.of(len(columns), parsed)).as_categories(list(self.categories))
+
+    def _with_absent_types(self, columns: Columns) -> Columns:
+        """HeteroData has no columns for a type that none of its graphs has."""
+        if not (kinds := named(columns.categories, ["node_type", "edge_type"])):
+            return columns
+        present = {*columns.categories[kinds[0]], *(name.rpartition(OF_TYPE)[0] for name in columns.names)}
+        absent = [name for name in self.names if OF_TYPE in name and name.rpartition(OF_TYPE)[0] not in present]
+        return columns.join(Columns.of(len(columns), {name: np.full(len(columns), np.nan) for name in absent}))
 
     def _as_one_hot_or_category(self, columns: Columns) -> Columns:
         """One format's single integer label is another's one-hot vector."""
@@ -140,6 +136,56 @@ class Encoder:
                 index = np.array([*map(int, words), -1])[columns.codes[:, 0]]
                 return Columns.of(len(columns), {name: index == i for i, name in enumerate(self.names)})
         return columns
+
+
+class EncoderFit:
+    """Gathers what an Encoder needs, a piece at a time."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.moments: list[tuple[np.ndarray, ...]] = []
+        self.seen: dict[str, set[str]] = {}
+        self.rows = 0
+
+    def add(self, piece: Columns) -> None:
+        self.names, self.rows = piece.number_names, self.rows + len(piece)
+        values = piece.numbers.astype(np.float64)
+        count = (~np.isnan(values)).sum(axis=0)
+        mean = np.nansum(values, axis=0) / np.maximum(count, 1)
+        beyond_binary = ((values != 0) & (values != 1) & ~np.isnan(values)).sum(axis=0)
+        self.moments.append((count, mean, np.nansum((values - mean) ** 2, axis=0), beyond_binary))
+        for name, vocabulary in piece.categories.items():
+            used = np.flatnonzero(np.bincount(piece.code(name) + 1)[1:])
+            self.seen.setdefault(name, set()).update(vocabulary[code] for code in used)
+
+    def finish(self, categorical: list[str] | None) -> Encoder:
+        """Leaves out columns that are wholly empty. With `categorical`, also ids that it does not name."""
+        counts, means, squares, beyond_binary = np.array(self.moments).transpose(1, 0, 2)
+        total = np.maximum(counts.sum(axis=0), 1)
+        mean = (counts * means).sum(axis=0) / total
+        deviation = np.sqrt((squares + counts * (means - mean) ** 2).sum(axis=0) / total)
+        numbers = {}
+        for i, name in enumerate(self.names):
+            centre, spread = float(mean[i]), float(deviation[i])
+            if beyond_binary[:, i].any():
+                numbers[name] = Scaling(centre, spread if spread > 1e-7 * abs(centre) else 1.0, centre)
+            elif counts[:, i].any():
+                # Flags and one-hot columns are on a good scale already.
+                numbers[name] = Scaling(0.0, 1.0, centre)
+        ids = [name for name, values in self.seen.items() if len(values) > max(100, 0.9 * self.rows)]
+        if ids := [name for name in ids if categorical is not None and not named([name], categorical)]:
+            log.info(
+                "Left out, since nearly every value differs, as ids do (dataset.categorical keeps them): %s",
+                listing(ids),
+            )
+        return Encoder(
+            numbers, {k: in_sorted_order(values) for k, values in self.seen.items() if values and k not in ids}
+        )
+
+    @property
+    def empty(self) -> list[str]:
+        counts = np.sum([count for count, *_ in self.moments], axis=0)
+        return [name for name, count in (*zip(self.names, counts, strict=True), *self.seen.items()) if not count]
 
 
 def category_indices(values: list[str], vocabulary: list[str]) -> np.ndarray:

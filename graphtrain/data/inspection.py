@@ -63,6 +63,8 @@ def statistics(data: Dataset) -> dict[str, Any]:
 
 def class_counts(data: Dataset) -> dict[str, Any]:
     task, targets = data.task, data.targets
+    if task.of_pairs:
+        return {}
     if not task.multilabel:
         return dict(zip(task.classes, np.bincount(targets, minlength=task.width).tolist(), strict=True))
     states = {"positive": 1, "negative": 0, "missing": MISSING}
@@ -89,6 +91,8 @@ def _kinds(columns: Columns) -> dict[str, str]:
 
 def findings(data: Dataset, splits: list[Split], graph_features: list[str], unused_columns: bool) -> list[Finding]:
     """`unused_columns` also checks the columns of the graph table that are not features."""
+    if data.task.of_pairs:
+        return list(_duplicates(data, splits))
     return [
         *_duplicates(data, splits),
         *_single_classes(data, splits),
@@ -97,7 +101,10 @@ def findings(data: Dataset, splits: list[Split], graph_features: list[str], unus
 
 
 def _duplicates(data: Dataset, splits: list[Split]) -> Iterator[Finding]:
-    _, family, sizes = np.unique(graph_hashes(data.store)[data.rows], return_inverse=True, return_counts=True)
+    hashes = graph_hashes(data.store)[data.rows]
+    if data.side_columns:
+        hashes ^= data.table.select(data.side_columns).hash_rows().to_numpy()
+    _, family, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     seen = [np.isin(family[split.test], family[split.train]) for split in splits]
     if count := sum(int(mask.sum()) for mask in seen):
         total = sum(map(len, seen))
@@ -144,7 +151,7 @@ def _giveaways(data: Dataset, train: np.ndarray, graph_features: list[str], unus
     columns = [
         c
         for c in user_columns(data.table)
-        if c not in data.task.labels and (unused_columns or named([c], graph_features))
+        if c not in (*data.task.labels, *data.side_columns) and (unused_columns or named([c], graph_features))
     ]
     for label, targets in zip(data.task.labels, data.targets.reshape(len(data), -1).T, strict=True):
         order = np.random.default_rng(0).permutation(train)

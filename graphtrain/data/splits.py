@@ -1,5 +1,6 @@
 """Dividing a data set into training, validation and test graphs."""
 
+import json
 import warnings
 from dataclasses import dataclass
 
@@ -8,9 +9,10 @@ import polars as pl
 
 from graphtrain.data.chunks import SMILES, SPLIT, WHERE
 from graphtrain.data.dataset import Dataset
+from graphtrain.data.derived import derived_file
 from graphtrain.errors import InputError, counted, import_extra, listing
 from graphtrain.events import log, progress
-from graphtrain.files import read_json, write_json
+from graphtrain.files import read_json
 from graphtrain.schema import SplitSpec
 
 PARTS = ("train", "val", "test")
@@ -139,7 +141,7 @@ def _strata(data: Dataset) -> np.ndarray:
 
 
 def _warn_of_small_classes(data: Dataset, pool: np.ndarray, least: int) -> None:
-    if data.task.multilabel:
+    if data.task.multilabel or data.task.of_pairs:
         return
     counts = np.bincount(data.targets[pool], minlength=data.task.width)
     if small := [f"{name} ({n})" for name, n in zip(data.task.classes, counts, strict=True) if n < least]:
@@ -175,21 +177,23 @@ def _by_scaffold(data: Dataset, pool: np.ndarray, val: float, test: float) -> li
 
 def _scaffolds(data: Dataset) -> list[str]:
     """The Murcko scaffold of each row of the input, kept beside the store."""
-    table, path = data.store.content.table, data.store.folder / "scaffolds.json"
+    table = data.store.content.table
     if SMILES not in table.columns:
         raise InputError(f"split=scaffold needs molecules, and {data.name} has no SMILES. Try split=group.")
-    if path.exists():
-        return read_json(path)
+    path = data.store.folder / "scaffolds.json"
+    return read_json(derived_file(path, lambda staged: staged.write_text(json.dumps(_murcko(table[SMILES])))))
+
+
+def _murcko(molecules: pl.Series) -> list[str]:
     chem = import_extra("rdkit.Chem", "chem", "split=scaffold")
     from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
     from rdkit.rdBase import BlockLogs
 
     scaffolds = []
     with BlockLogs():
-        for row, smiles in enumerate(table[SMILES].fill_null("")):
+        for row, smiles in enumerate(molecules.fill_null("")):
             if row % 1000 == 0:
-                progress("Scaffolds", row, table.height)
+                progress("Scaffolds", row, len(molecules))
             molecule = chem.MolFromSmiles(smiles)
             scaffolds.append(smiles if molecule is None else MurckoScaffoldSmiles(mol=molecule, includeChirality=True))
-    write_json(path, scaffolds)
     return scaffolds

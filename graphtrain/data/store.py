@@ -18,6 +18,7 @@ from graphtrain.events import log, progress
 from graphtrain.files import cache_folder, check_format, file_digest, json_digest, read_json, write_json, writing
 
 STORE_FORMAT = 1
+_TABLE, _NODE_IDS = "table.parquet", "node_ids.parquet"
 _ARRAYS = {
     "node_counts": np.int64,
     "edge_counts": np.int64,
@@ -41,9 +42,9 @@ class Store:
     digest: str
 
 
-def cached_store(key: str, read: Callable[[], Iterable[Chunk]]) -> Store:
-    """The store for `key`, packed from `read()` unless a sound one is there."""
-    folder = cache_folder("stores") / key[:32]
+def cached_store(key: str, read: Callable[[], Iterable[Chunk]], node_ids: bool = False) -> Store:
+    """The store for `key`, packed from `read()` unless a sound one is there. Only links need `node_ids`."""
+    folder = cache_folder("stores") / (key[:32] + "_ids" * node_ids)
     with ExitStack() as stack:
         with writing(folder):
             stack.enter_context(FileLock(folder.with_suffix(".lock")))
@@ -59,7 +60,7 @@ def cached_store(key: str, read: Callable[[], Iterable[Chunk]]) -> Store:
         stack.callback(shutil.rmtree, staged, ignore_errors=True)
         with writing(folder):
             staged.mkdir()
-            _pack(read(), staged)
+            _pack(read(), staged, node_ids)
             staged.rename(folder)
         return open_store(folder)
 
@@ -82,10 +83,15 @@ def open_store(folder: Path) -> Store:
         for kind in ("node", "edge")
     )
     graphs = Graphs(offsets(arrays["node_counts"]), offsets(arrays["edge_counts"]), arrays["edges"], node, edge)
-    with (folder / "table.parquet").open("rb") as file:
-        table = pl.read_parquet(file)
-    content = Chunk(graphs, table, Source(**meta["source"]), {}, meta["merged_edges"], meta["one_way_edges"])
+    table = _read_table(folder / _TABLE)
+    ids = _read_table(folder / _NODE_IDS).to_series() if _NODE_IDS in meta["files"] else None
+    content = Chunk(graphs, table, Source(**meta["source"]), {}, meta["merged_edges"], meta["one_way_edges"], ids)
     return Store(folder, content, json_digest([[meta["files"][name] for name in _ARRAYS], meta["node"], meta["edge"]]))
+
+
+def _read_table(path: Path) -> pl.DataFrame:
+    with path.open("rb") as file:
+        return pl.read_parquet(file)
 
 
 def _mapped(path: Path, dtype: Any, shape: list[int]) -> np.ndarray:
@@ -130,10 +136,11 @@ class _SharedColumns:
         return {"numbers": self.numbers, "categories": {k: list(v) for k, v in self.vocabularies.items()}}
 
 
-def _pack(chunks: Iterable[Chunk], folder: Path) -> None:
+def _pack(chunks: Iterable[Chunk], folder: Path, keeps_ids: bool) -> None:
     node, edge = _SharedColumns("node"), _SharedColumns("edge")
     shapes = {name: [0] for name in _ARRAYS}
     tables: list[pl.DataFrame] = []
+    ids: list[pl.Series] = []
     sources, merged, one_way = [], 0, 0
     for chunk in chunks:
         graphs = chunk.graphs
@@ -147,10 +154,16 @@ def _pack(chunks: Iterable[Chunk], folder: Path) -> None:
             chunk.table.rename(spelt_like(user_columns(chunk.table), user_columns(tables[0]) if tables else []))
         )
         sources.append(chunk.source)
+        if keeps_ids:
+            ids.append(chunk.ids_of_nodes(np.arange(len(graphs.node))).alias("id"))
         merged, one_way = merged + chunk.merged_edges, one_way + chunk.one_way_edges
         progress("Reading", 0, None, f"{shapes['node_counts'][0]:,} graphs")
-    with (folder / "table.parquet").open("wb") as file:
-        pl.concat(tables, how="diagonal_relaxed").write_parquet(file)
+    frames = {_TABLE: pl.concat(tables, how="diagonal_relaxed")} | (
+        {_NODE_IDS: pl.concat(ids).to_frame()} if ids else {}
+    )
+    for name, frame in frames.items():
+        with (folder / name).open("wb") as file:
+            frame.write_parquet(file)
     source = asdict(sources[0]) | {
         "notes": list(dict.fromkeys(note for source in sources for note in source.notes)),
         "ignored": list(dict.fromkeys(name for source in sources for name in source.ignored)),
@@ -164,6 +177,6 @@ def _pack(chunks: Iterable[Chunk], folder: Path) -> None:
         "edge": edge.describe(),
         "merged_edges": merged,
         "one_way_edges": one_way,
-        "files": {name: file_digest(folder / name) for name in (*_ARRAYS, "table.parquet")},
+        "files": {name: file_digest(folder / name) for name in (*_ARRAYS, *frames)},
     }
     write_json(folder / "store.json", meta | {"checksum": json_digest(meta)})

@@ -1,15 +1,16 @@
 """Node features that come from the edges alone."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 from scipy import sparse
 
+from graphtrain.data.derived import derived_array
 from graphtrain.data.graphs import Columns, Graphs, cut, gather_rows, owners
 from graphtrain.events import progress
-from graphtrain.files import atomic
 
 WALKS = "random_walk"
 # Exact up to 16, then bins that widen by half an octave.
@@ -31,11 +32,7 @@ def with_random_walks(graphs: Graphs, steps: int, cache: Path | None) -> Graphs:
         walks = np.empty(shape, dtype=np.float32)
         _fill_walks(graphs, walks)
     else:
-        path = cache / f"{WALKS}_{steps}.npy"
-        if not path.exists():
-            with atomic(path) as staged:
-                _fill_walks(graphs, np.lib.format.open_memmap(staged, "w+", np.float32, shape))
-        walks = np.asarray(np.load(path, mmap_mode="r"))
+        walks = derived_array(cache / f"{WALKS}_{steps}.npy", shape, np.float32, partial(_fill_walks, graphs))
     return replace(graphs, derived={WALKS: walks})
 
 
@@ -44,7 +41,8 @@ def _fill_walks(graphs: Graphs, walks: np.ndarray) -> None:
     by_size = np.argsort(sizes, kind="stable")
     parts = cut(by_size, sizes[by_size], 5_000)
     for done, part in enumerate(parts):
-        progress("Random walks", done, len(parts))
+        if len(parts) > 20:
+            progress("Random walks", done, len(parts))
         rows, _ = gather_rows(graphs.node_ptr, part)
         walks[rows] = _return_chances(graphs.take(part), walks.shape[1])
 

@@ -81,6 +81,8 @@ def trace(network: nn.Module) -> Program:
     """Mirrors `Network.forward`, on the same parameters."""
     if not isinstance(network, Network):
         raise Unsupported("the network is your own")
+    if network.widths.pairs or network.widths.sides:
+        raise Unsupported("the fast engine has no links, texts or images")
     spec = network.spec
     for key, value, covered in (
         ("layer", spec.layer, AGGREGATIONS),

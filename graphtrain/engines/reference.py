@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch
 
-from graphtrain.data.batching import GraphDataset, PackedLoader, in_batches
+from graphtrain.data.batching import Draw, GraphDataset, PackedLoader, in_batches
 from graphtrain.engines.base import Engine, Outputs, Step, Training, is_out_of_memory
+from graphtrain.engines.embeddings import use_cached_embeddings
 from graphtrain.errors import InputError, RunError
 from graphtrain.events import log
 from graphtrain.models.network import Network
@@ -29,6 +30,9 @@ class ReferenceEngine(Engine):
         is_small = (
             data.node_counts[indices].sum() <= FULL_BATCH_NODES and data.edge_counts[indices].sum() <= FULL_BATCH_EDGES
         )
+        # Texts and images take memory that the counts of nodes and edges do not show.
+        is_small = is_small and not data.sides.inputs
+        use_cached_embeddings(self.network, data, self.device)
         size = len(indices) if spec.mode == "full" or (spec.mode == "auto" and is_small) else spec.batch_size or 32
         self.network.eval()
         while True:
@@ -61,10 +65,12 @@ class ReferenceEngine(Engine):
     def start_training(self, training: Training) -> None:
         super().start_training(training)
         workers, pin = training.spec.num_workers, training.spec.pin_memory
-        self._sampler: list[np.ndarray] = []
+        use_cached_embeddings(self.network, training.data, self.device)
+        self._sampler: list[Draw] = []
         self._loader = PackedLoader(
             training.data,
             self._sampler,
+            training.spec.seed,
             num_workers=workers,
             persistent_workers=workers > 0,
             pin_memory=self.device.type == "cuda" and pin is not False,
@@ -72,7 +78,7 @@ class ReferenceEngine(Engine):
 
     def start_epoch(self, steps: list[Step], seed: int) -> None:
         super().start_epoch(steps, seed + self.training.rank)
-        self._sampler[:] = [self._share(indices)[0] for step in steps for indices in step.batches]
+        self._sampler[:] = [Draw(self._share(indices)[0], seed) for step in steps for indices in step.batches]
         self._batches: Iterator[Batch] = iter(self._loader)
 
     def _share(self, indices: np.ndarray) -> tuple[np.ndarray, int]:
@@ -91,7 +97,9 @@ class ReferenceEngine(Engine):
             for indices in step.batches:
                 batch = next(self._batches)
                 own, factor = self._share(indices)
-                weights = torch.from_numpy(training.weights[own] * (factor / step_weight))
+                # A graph with pairs weighs as much as it has pairs, so each of those weighs 1.
+                shares = np.ones(1, dtype=np.float32) if self.task.of_pairs else training.weights[own]
+                weights = torch.from_numpy(shares * (factor / step_weight))
                 if self.device.type != "cpu":
                     batch, weights = (
                         batch.to(self.device, non_blocking=True),
@@ -99,7 +107,8 @@ class ReferenceEngine(Engine):
                     )
                 with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
                     logits = self.network(batch)
-                loss = (self.task.losses(logits.float(), batch.y) * weights).sum()
+                targets = batch.edge_label if self.task.of_pairs else batch.y
+                loss = (self.task.losses(logits.float(), targets) * weights).sum()
                 training.backward(training.scaler.scale(loss) if training.scaler else loss)
                 total.add_(loss.detach(), alpha=step_weight / training.ranks)
             self._update(step.lr)
@@ -107,11 +116,14 @@ class ReferenceEngine(Engine):
 
     def _update(self, lr: float | Tensor) -> None:
         optimizer, scaler, clip = (self.training.optimizer, self.training.scaler, self.training.spec.grad_clip)
-        optimizer.param_groups[0]["lr"] = lr
+        own, *pretrained = optimizer.param_groups
+        own["lr"] = lr
+        for group in pretrained:
+            group["lr"] = lr * self.training.spec.finetune_lr / self.training.spec.lr
         if clip is not None:
             if scaler:
                 scaler.unscale_(optimizer)
-            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], clip)
+            torch.nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], clip)
         if scaler:
             scaler.step(optimizer)
             scaler.update()

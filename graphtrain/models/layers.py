@@ -3,16 +3,38 @@
 import importlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch_geometric import nn as geometric
 
 from graphtrain.errors import InputError, suggest
+from graphtrain.models.pretrained import Backbone
 from graphtrain.schema import ModelSpec
 
 EDGE_INPUTS = ("edge_attr", "edge_weight", "edge_type")
+
+
+@dataclass(frozen=True)
+class TypedEdges:
+    # The source's type, the relation's name and the target's type.
+    key: tuple[str, str, str]
+    width: int
+    lacks_reverse: bool
+
+
+@dataclass(frozen=True)
+class PairInputs:
+    features: int
+    directed: bool
+
+
+@dataclass(frozen=True)
+class Side:
+    backbone: Backbone | None
+    vocabulary: int = 0
 
 
 @dataclass(frozen=True)
@@ -23,6 +45,11 @@ class Widths:
     edge: int = 0
     relations: int = 0
     graph: int = 0
+    # For graphs with types, in place of the first three.
+    types: dict[str, int] = field(default_factory=dict)
+    typed_edges: tuple[TypedEdges, ...] = ()
+    pairs: PairInputs | None = None
+    sides: dict[str, Side] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,6 +88,37 @@ def _rgcn(width: int, spec: ModelSpec, widths: Widths) -> nn.Module:
     return geometric.RGCNConv(width, spec.hidden, widths.relations, num_bases=spec.num_bases)
 
 
+class RelationConv(nn.Module):
+    """A linear map for each node type, plus a convolution for each relation and for each missing reverse."""
+
+    def __init__(self, width: int, spec: ModelSpec, widths: Widths) -> None:
+        super().__init__()
+        kinds = list(widths.types)
+        self.routes: list[tuple[int, int, int, bool]] = []
+        self.roots = nn.ModuleList(nn.Linear(width, spec.hidden) for _ in kinds)
+        self.convs = nn.ModuleList()
+        for i, edges in enumerate(widths.typed_edges):
+            source, target = (kinds.index(name) for name in edges.key[::2])
+            for route in [(i, source, target, False), (i, target, source, True)][: 1 + edges.lacks_reverse]:
+                # With no bias, a relation adds nothing to the nodes that it does not reach.
+                update = nn.Linear(width, spec.hidden, bias=False)
+                self.convs.append(
+                    geometric.GINEConv(update, edge_dim=edges.width) if edges.width else geometric.GINConv(update)
+                )
+                self.routes.append(route)
+
+    def forward(self, x: Tensor, sizes: list[int], edges: list[Any]) -> Tensor:
+        parts = x.split(sizes)
+        out = [root(part) for root, part in zip(self.roots, parts, strict=True)]
+        for conv, (i, source, target, is_reverse) in zip(self.convs, self.routes, strict=True):
+            index = edges[i].edge_index.flip(0) if is_reverse else edges[i].edge_index
+            features = [edges[i].edge_attr] if "edge_attr" in edges[i] else []
+            out[target] = out[target] + conv(
+                (parts[source], None), index, *features, size=(sizes[source], sizes[target])
+            )
+        return torch.cat(out)
+
+
 LAYERS = {
     "gcn": Layer(lambda width, spec, _: geometric.GCNConv(width, spec.hidden), ("edge_index", "edge_weight")),
     "gin": Layer(_gin, ("edge_index",)),
@@ -70,6 +128,7 @@ LAYERS = {
     "gat": Layer(_gat, ("edge_index", "edge_attr"), wants_self_loops=True),
     "rgcn": Layer(_rgcn, ("edge_index", "edge_type")),
     "gps": Layer(_gps, ("edge_index", "batch", "edge_attr")),
+    "hetero": Layer(RelationConv, ("edge_index", "edge_attr", "edge_type")),
     "mlp": Layer(lambda width, spec, _: nn.Linear(width, spec.hidden), ()),
 }
 
@@ -105,7 +164,7 @@ def find_layer(name: str) -> Layer:
         raise InputError(f"model.layer={name} is not a built-in layer or a module.Class. {suggest(name, LAYERS)}")
     cls = import_class(name, "model.layer")
     accepted = inspect.signature(cls.forward).parameters
-    inputs = tuple(field for field in ("edge_index", "batch", *EDGE_INPUTS) if field in accepted)
+    inputs = tuple(key for key in ("edge_index", "batch", *EDGE_INPUTS) if key in accepted)
     return Layer(lambda width, spec, widths: build_user_class(cls, width, spec.hidden, spec, widths), inputs)
 
 

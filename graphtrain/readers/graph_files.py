@@ -21,7 +21,7 @@ from graphtrain.readers.archives import files_below, suffix
 from graphtrain.readers.delimited import ROW
 from graphtrain.readers.label_files import find_label_file, with_labels
 from graphtrain.readers.records import cell_text, label_cells, text_table
-from graphtrain.readers.rows import GRAPH, NODE, SOURCE, TARGET, Rows, assemble
+from graphtrain.readers.rows import GRAPH, NAME, NODE, SOURCE, TARGET, Rows, assemble
 from graphtrain.readers.sheets import ROLES
 from graphtrain.schema import ReadOptions
 
@@ -164,7 +164,7 @@ def pack(
     scratch: Path,
     labelled: Callable[[pl.DataFrame], pl.DataFrame] = lambda table: table,
 ) -> Iterator[Chunk]:
-    nodes = _Attributes(scratch / "nodes", (NODE,), options)
+    nodes = _Attributes(scratch / "nodes", (NODE, NAME), options)
     edges = _Attributes(scratch / "edges", (SOURCE, TARGET), options)
     rows, problems, directions = [], {}, {}
     # GML and GEXF keep a node's name in `label`. It is a feature only if it repeats in some graph.
@@ -186,8 +186,9 @@ def pack(
             cells = {name: cell_text(value) for name, value in own.items()} | labels
             rows.append(cells | {ID: cells.get("graph_id") or cells.get("id")} | row)
             index = {node: i for i, node in enumerate(graph)}
+            own_names = _node_names(graph, format_name)
             for node, attributes in graph.nodes(data=True):
-                nodes.add({GRAPH: position, NODE: index[node]}, attributes)
+                nodes.add({GRAPH: position, NODE: index[node], NAME: own_names[node]}, attributes)
             for start, end, attributes in graph.edges(data=True):
                 edges.add({GRAPH: position, SOURCE: index[start], TARGET: index[end]}, attributes)
             names = {
@@ -217,6 +218,14 @@ def pack(
         chunk.problems.update({p - first: why for p, why in problems.items() if 0 <= p - first < chunk.table.height})
         first += chunk.table.height
         yield chunk
+
+
+def _node_names(graph: Any, format_name: str) -> dict[Any, str]:
+    """GML numbers its nodes, and keeps their names in `label`."""
+    labels = dict(graph.nodes(data="label"))
+    if format_name == "GML" and None not in labels.values() and _all_differ(list(labels.values())):
+        return {node: str(label) for node, label in labels.items()}
+    return {node: str(node) for node in graph}
 
 
 def _all_differ(values: list[Any]) -> bool:

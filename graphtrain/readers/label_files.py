@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from graphtrain.data.chunks import ID, WHERE, named
+from graphtrain.data.chunks import FOLDER, ID, WHERE, named
 from graphtrain.errors import InputError, listing
 from graphtrain.events import log
 from graphtrain.readers import text
@@ -55,6 +55,7 @@ def with_labels(table: pl.DataFrame, path: Path, options: ReadOptions) -> pl.Dat
             if not has_header:
                 return joined_in_order(table, pl.DataFrame({"label": lines}), path)
     sheet = Sheet(path, options)
+    table = table.with_columns(pl.lit(str(path.parent.absolute())).alias(FOLDER))
     labels = pl.concat(sheet.pieces(verbatim=named(sheet.columns, _KEY_NAMES)))
     by_name = _spellings(table)
     usual = [column for name in _KEY_NAMES for column in named(sheet.columns, [name])]

@@ -1,4 +1,4 @@
-"""Graphs that are Python objects: a PyG dataset, Data objects or NetworkX graphs."""
+"""Graphs that are Python objects: a PyG dataset, Data or HeteroData objects, or NetworkX graphs."""
 
 import inspect
 from collections.abc import Iterable, Iterator
@@ -8,20 +8,22 @@ from typing import Any
 
 import networkx as nx
 import torch
-from torch_geometric.data import Batch, Data
+from torch_geometric.data import Batch, Data, HeteroData
 
 from graphtrain.data.chunks import WHERE, Chunk, Source
 from graphtrain.errors import InputError
 from graphtrain.files import cache_folder
 from graphtrain.models.layers import import_class
-from graphtrain.readers import graph_files, records
+from graphtrain.readers import graph_files, records, typed_objects
 from graphtrain.schema import ReadOptions
+
+_KINDS = (Data, HeteroData, nx.Graph)
 
 
 def read(graphs: Any, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     if isinstance(graphs, Batch):
         graphs = graphs.to_data_list()
-    if isinstance(graphs, Data | nx.Graph):
+    if isinstance(graphs, _KINDS):
         graphs = [graphs]
     try:
         rest = iter(graphs)
@@ -30,11 +32,14 @@ def read(graphs: Any, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     first = next(rest, None)
     if first is None:
         raise InputError("The list of graphs is empty.")
-    if not isinstance(first, Data | nx.Graph):
+    if not isinstance(first, _KINDS):
         raise InputError(
-            f"Graphs must be a path, a name, PyG Data objects or NetworkX graphs, not {type(first).__name__}."
+            "Graphs must be a path, a name, PyG Data or HeteroData objects or NetworkX graphs, not "
+            f"{type(first).__name__}."
         )
-    items = _alike(chain([first], rest), Data if isinstance(first, Data) else nx.Graph)
+    items = _alike(chain([first], rest), next(kind for kind in _KINDS if isinstance(first, kind)))
+    if isinstance(first, HeteroData):
+        return typed_objects.pack((where, _typed_fields(data)) for where, data in items)
     if isinstance(first, Data):
         # As in PyG, where integer features index an embedding.
         return records.pack(
@@ -54,9 +59,25 @@ def _alike(graphs: Iterable[Any], kind: type) -> Iterator[tuple[str, Any]]:
 def _fields(data: Any) -> dict[str, Any] | str:
     if isinstance(data, str):
         return data
-    if "adj_t" in data and "edge_index" not in data:
-        return "it has adj_t in place of edge_index; leave out the ToSparseTensor transform"
-    return {name: _plain(value) for name, value in data.to_dict().items()}
+    return _sparse_problem(data) or _plain_fields(data)
+
+
+def _typed_fields(data: Any) -> typed_objects.Typed | str:
+    if isinstance(data, str):
+        return data
+    nodes, edges = (
+        {key: _plain_fields(store) for key, store in items} for items in (data.node_items(), data.edge_items())
+    )
+    return _sparse_problem(data) or (_plain_fields(data.stores[0]), nodes, edges)
+
+
+def _sparse_problem(data: Any) -> str | None:
+    is_sparse = "adj_t" in data and "edge_index" not in data
+    return "it has adj_t in place of edge_index; leave out the ToSparseTensor transform" if is_sparse else None
+
+
+def _plain_fields(store: Any) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in store.to_dict().items()}
 
 
 def _plain(value: Any) -> Any:

@@ -101,12 +101,12 @@ def pack(records: Iterable[Record], source: Source, integers_are_categories: boo
         try:
             if isinstance(fields, str):
                 raise Invalid(fields)
-            row |= _table_cells(fields)
+            row |= table_cells(fields)
             found = [name for name in row if name == "y" or name.startswith("y[")]
             labels = labels or found
             if found and found != labels:
                 raise Invalid(f"its y has {len(found)} values where others have {len(labels)}")
-            count, pairs, matrices = _arrays(fields)
+            count, pairs, matrices = graph_arrays(fields)
             shapes = {
                 kind: {name: matrices[name].shape[1] for name in names if name in matrices}
                 for kind, names, rows in (("node", _NODE_FIELDS, count), ("edge", _EDGE_FIELDS, len(pairs)))
@@ -141,7 +141,7 @@ def _widths_text(shape: dict[str, int]) -> str:
     return " and ".join(f"{name} of width {width}" for name, width in shape.items()) or "none"
 
 
-def _table_cells(fields: Mapping[str, Any]) -> dict[str, str | None]:
+def table_cells(fields: Mapping[str, Any]) -> dict[str, str | None]:
     cells = {}
     for name, value in fields.items():
         if hasattr(value, "shape") and np.prod(value.shape) == 1:
@@ -163,7 +163,7 @@ def _array(fields: Mapping[str, Any], name: str) -> np.ndarray:
     return array
 
 
-def _arrays(fields: Mapping[str, Any]) -> tuple[int, np.ndarray, dict[str, np.ndarray]]:
+def graph_arrays(fields: Mapping[str, Any]) -> tuple[int, np.ndarray, dict[str, np.ndarray]]:
     """The node count, the edges and the feature matrices of one graph."""
     given = {
         name: _array(fields, name)

@@ -16,6 +16,14 @@ from graphtrain.errors import listing
 from graphtrain.readers.delimited import ROW
 
 GRAPH, NODE, SOURCE, TARGET = "__graph", "__node", "__source", "__target"
+# What the user calls a node, where NODE is only its position.
+NAME = "__name"
+# The columns that tell apart nodes of different types that share an id.
+_TYPE_NAMES = {
+    NODE: ("node_type", "ntype", "type"),
+    SOURCE: ("source_type", "src_type", "from_type"),
+    TARGET: ("target_type", "dst_type", "to_type"),
+}
 _NEVER_FEATURES = r"(.*_)?(id|idx|split|fold|mask)|(node|edge|row)?_?(id|index)|eid|group|unnamed:?_\d+"
 
 
@@ -85,16 +93,35 @@ def assemble(table: pl.DataFrame, nodes: Rows | None, edges: Rows, source: Sourc
         note = f"Not features, since they are ids, splits, groups or masks: {listing(left_out)}"
         source = replace(source, notes=[*source.notes, note])
     for part in cut(np.arange(table.height), sizes, packing.BLOCK_SIZE):
-        graphs, problems = _join(int(part[0]), len(part), nodes, edges)
-        yield Chunk(graphs, table.slice(int(part[0]), len(part)), source, problems)
+        graphs, problems, ids = _join(int(part[0]), len(part), nodes, edges)
+        yield Chunk(graphs, table.slice(int(part[0]), len(part)), source, problems, node_ids=ids)
 
 
-def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Graphs, dict[int, str]]:
+def _with_types_in_ids(nodes: pl.DataFrame, edges: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """An id that repeats within its graph becomes type/id, if the edges give the types of their ends."""
+    types = {key: named((nodes if key == NODE else edges).columns, names) for key, names in _TYPE_NAMES.items()}
+    if not all(types.values()):
+        return nodes, edges
+    shared = (
+        nodes.filter(pl.struct(GRAPH, NODE).is_duplicated())
+        .select(pl.concat_str(GRAPH, NODE, separator="/"))
+        .to_series()
+    )
+
+    def typed(key: str) -> pl.Expr:
+        is_shared = pl.concat_str(GRAPH, key, separator="/").is_in(shared.implode())
+        with_type = pl.concat_str(pl.col(types[key][0]).fill_null(""), key, separator="/")
+        return pl.when(is_shared).then(with_type).otherwise(key).alias(key)
+
+    return nodes.with_columns(typed(NODE)), edges.with_columns(typed(SOURCE), typed(TARGET))
+
+
+def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Graphs, dict[int, str], pl.Series]:
     problems: dict[int, str] = {}
     edge_rows = edges.of_graphs(first, first + count)
     edge_rows = edge_rows[np.argsort(edge_rows[GRAPH].to_numpy(), kind="stable")]
     if nodes:
-        node_rows = nodes.of_graphs(first, first + count)
+        node_rows, edge_rows = _with_types_in_ids(nodes.of_graphs(first, first + count), edge_rows)
     else:
         ends = [edge_rows.select(GRAPH, pl.col(end).alias(NODE)).unique() for end in (SOURCE, TARGET)]
         node_rows = pl.concat(ends).unique().drop_nulls().with_columns(pl.lit(0).alias(ROW))
@@ -114,7 +141,13 @@ def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Grap
         wrong = node_rows.filter(pl.Series(np.diff(node_keys, prepend=-1) == 0) | node_rows[NODE].is_null())
         for graph, node, row in wrong.unique(GRAPH, keep="first").select(GRAPH, NODE, ROW).rows():
             what = "a node has no id" if node is None else f"the node id '{node}' is a duplicate"
-            problems[graph - first] = what + nodes.place(row)
+            remedy = "; if types share ids, give the edges source_type and target_type columns"
+            is_typed = (
+                node is not None
+                and named(node_rows.columns, _TYPE_NAMES[NODE])
+                and not named(edge_rows.columns, _TYPE_NAMES[SOURCE])
+            )
+            problems[graph - first] = what + nodes.place(row) + (remedy if is_typed else "")
 
     pairs = np.empty((edge_rows.height, 2), dtype=np.int64)
     for i, end in enumerate((SOURCE, TARGET)):
@@ -135,4 +168,5 @@ def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Grap
             problems.setdefault(frame[GRAPH][index] - first, problem + (rows or edges).place(frame[ROW][index]))
         columns.append(typed)
     edge_ptr = offsets(np.bincount(edge_rows[GRAPH].to_numpy() - first, minlength=count))
-    return Graphs(node_ptr, edge_ptr, pairs, columns[0], columns[1]), problems
+    ids = node_rows[NAME if NAME in node_rows.columns else NODE]
+    return Graphs(node_ptr, edge_ptr, pairs, columns[0], columns[1]), problems, ids

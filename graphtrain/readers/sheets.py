@@ -6,8 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from graphtrain.data.chunks import WHERE, plain_name
-from graphtrain.data.dataset import find_column
+from graphtrain.data.chunks import WHERE, find_column, plain_name
 from graphtrain.errors import InputError, listing
 from graphtrain.readers import delimited
 from graphtrain.readers.archives import open_zip, suffix

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from graphtrain.data.chunks import PROBLEM, SPLIT, WHERE, Chunk, clean
+from graphtrain.data.chunks import FOLDER, PROBLEM, SPLIT, WHERE, Chunk, clean
 from graphtrain.data.store import STORE_FORMAT, Store, cached_store, open_store
 from graphtrain.errors import InputError, listing
 from graphtrain.files import file_digest, json_digest, scratch_folder, source_digest, writing
@@ -38,13 +38,13 @@ FORMATS = {
 }
 
 
-def open_source(spec: DatasetSpec) -> tuple[str, Store]:
+def open_source(spec: DatasetSpec, node_ids: bool = False) -> tuple[str, Store]:
     """The name to show for the data, and its store."""
     options = spec.read_options()
     if spec.format == "packed":
         return spec.name or "the packed graphs", open_store(Path(spec.path or ""))
     if spec.pyg_class and not spec.path:
-        return spec.pyg_class, store_objects(objects.build_pyg_dataset(spec.pyg_class, spec.args), options)
+        return spec.pyg_class, store_objects(objects.build_pyg_dataset(spec.pyg_class, spec.args), options, node_ids)
     if spec.name == "digits" and not spec.path:
         return "digits", cached_store(
             _key(options, "digits"), lambda: [clean(chunk, options) for chunk in digits.read()]
@@ -63,10 +63,10 @@ def open_source(spec: DatasetSpec) -> tuple[str, Store]:
             yield replace(chunk, table=chunk.table.with_columns(pl.lit("test").alias(SPLIT)))
 
     contents = [_content(file, choice) for file, choice in zip(paths, choices, strict=False)]
-    return spec.name or str(path), cached_store(_key(options, contents), read)
+    return spec.name or str(path), cached_store(_key(options, contents), read, node_ids)
 
 
-def store_objects(graphs: Any, options: ReadOptions) -> Store:
+def store_objects(graphs: Any, options: ReadOptions, node_ids: bool = False) -> Store:
     chunks = list(read_objects(graphs, options))
     content = hashlib.sha256()
     for chunk in chunks:
@@ -86,13 +86,15 @@ def store_objects(graphs: Any, options: ReadOptions) -> Store:
                 (node.names, node.categories, edge.names, edge.categories, chunk.source, chunk.table.write_csv())
             ).encode()
         )
-    return cached_store(_key(options, content.hexdigest()), lambda: chunks)
+        if node_ids and chunk.node_ids is not None:
+            content.update(chunk.node_ids.to_frame().write_csv().encode())
+    return cached_store(_key(options, content.hexdigest()), lambda: chunks, node_ids)
 
 
 def read_objects(graphs: Any, options: ReadOptions) -> Iterator[Chunk]:
     with scratch_folder() as scratch:
         for chunk in objects.read(graphs, options, scratch):
-            yield clean(chunk, options)
+            yield _in_folder(clean(chunk, options), Path.cwd())
 
 
 def read_path(path: Path, options: ReadOptions) -> Iterator[Chunk]:
@@ -107,7 +109,7 @@ def read_path(path: Path, options: ReadOptions) -> Iterator[Chunk]:
         # Messages should name the zip, not the place where it was unpacked.
         try:
             for chunk in _read_folder_or_file(unpacked, options, scratch):
-                places = pl.col(WHERE, PROBLEM).str.replace_all(str(unpacked), str(path), literal=True)
+                places = pl.col(WHERE, PROBLEM, FOLDER).str.replace_all(str(unpacked), str(path), literal=True)
                 yield replace(chunk, table=chunk.table.with_columns(places))
         except InputError as error:
             raise InputError(str(error).replace(str(unpacked), str(path))) from error
@@ -119,9 +121,15 @@ def _read_folder_or_file(path: Path, options: ReadOptions, scratch: Path) -> Ite
     with writing(scratch):
         for chunk in reader.read(root, options, scratch):
             is_empty = False
-            yield clean(chunk, options)
+            yield _in_folder(clean(chunk, options), root if root.is_dir() else root.parent)
     if is_empty:
         raise InputError(f"{path} holds no graphs.")
+
+
+def _in_folder(chunk: Chunk, folder: Path) -> Chunk:
+    if FOLDER in chunk.table.columns:
+        return chunk
+    return replace(chunk, table=chunk.table.with_columns(pl.lit(str(folder.absolute())).alias(FOLDER)))
 
 
 def _detect(path: Path, options: ReadOptions) -> tuple[Format, Path, list[Path]]:

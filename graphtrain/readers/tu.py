@@ -104,9 +104,8 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     labels = _named("label", cells.get("graph_labels"))
     places = f"{path}, graph indicator " + pl.int_range(1, count + 1, eager=True).cast(pl.String)
     table = pl.DataFrame({WHERE: places} | labels | _named("graph_attribute", cells.get("graph_attributes")))
-    yield Chunk(
-        Graphs(node_ptr, edge_ptr, local[pairs], node, edge), table, Source("TU", labels=list(labels)), problems
-    )
+    graphs = Graphs(node_ptr, edge_ptr, local[pairs], node, edge)
+    yield Chunk(graphs, table, Source("TU", labels=list(labels)), problems, node_ids=pl.Series(node_order + 1))
 
 
 def _indices(frame: pl.DataFrame, path: Path, width: int) -> np.ndarray:

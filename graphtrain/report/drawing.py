@@ -1,7 +1,7 @@
 """Positions for drawing one graph."""
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import networkx as nx
 import numpy as np
@@ -31,15 +31,17 @@ class Drawing:
     nodes: list[tuple[float, float, str, str]]
     edges: list[tuple[float, float, float, float]]
     left_out: int
+    marked: list[tuple[float, float, float, float]]
 
 
-def draw(graph: Graphs) -> Drawing:
+def draw(graph: Graphs, pair: list[int]) -> Drawing:
+    """`pair` is two nodes to mark, or empty."""
     whole = nx.empty_graph(len(graph.node))
     whole.add_edges_from((a, b) for a, b in graph.edges.tolist() if a != b)
     shown = whole
     if len(whole) > MOST_NODES:
-        hub = max(whole, key=whole.degree)
-        shown = whole.subgraph(islice(nx.single_source_shortest_path_length(whole, hub), MOST_NODES))
+        nearest_first = nx.bfs_layers(whole, pair or [max(whole, key=whole.degree)])
+        shown = whole.subgraph(islice(chain.from_iterable(nearest_first), MOST_NODES))
     # Unconnected parts would otherwise fly apart and leave the rest a dot.
     distances = dict(nx.shortest_path_length(shown))
     far = 1 + max(max(row.values()) for row in distances.values()) / 2
@@ -55,5 +57,8 @@ def draw(graph: Graphs) -> Drawing:
     for node, (x, y) in place.items():
         code = int(graph.node.codes[node, 0]) if values else -1
         nodes.append((x, y, _COLOURS[max(code, 0) % len(_COLOURS)], f"{name}: {values[code]}" if code >= 0 else ""))
-    edges = [(place[a][0], place[a][1], place[b][0], place[b][1]) for a, b in islice(shown.edges, _MOST_EDGES)]
-    return Drawing(nodes, edges, len(whole) - len(shown))
+    edges, marked = (
+        [(place[a][0], place[a][1], place[b][0], place[b][1]) for a, b in lines]
+        for lines in (islice(shown.edges, _MOST_EDGES), [pair] * (len(pair) == 2))
+    )
+    return Drawing(nodes, edges, len(whole) - len(shown), marked)

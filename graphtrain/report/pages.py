@@ -1,5 +1,6 @@
 """report.html: one file that needs no network and runs no script."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from graphtrain.data.dataset import Dataset
+from graphtrain.data.graphs import gather_rows
 from graphtrain.files import write_text
 from graphtrain.report import figures
 from graphtrain.report.drawing import draw
@@ -40,12 +42,18 @@ def write_run_page(
     sample: Sample,
     histories: list[pl.DataFrame],
     graphs: np.ndarray,
+    pairs: pl.DataFrame | None,
     pooled: Predicted,
     warnings: list[str],
     commands: list[str],
 ) -> None:
-    """`pooled` has the answers for the test graphs `graphs`, over all folds."""
+    """`pooled` has the answers for the test graphs `graphs`, over all folds; for links, for their `pairs`."""
     task = data.task
+    problems = task.one_against_rest(pooled.probabilities, pooled.targets)
+    if pairs is not None:
+        task = replace(task, classes=["no link", "link"])
+        shared = pairs["common_neighbours"].cast(pl.Int64).to_numpy()
+        problems = {"model": problems["1"], "common neighbours": (shared, pooled.targets == 1)}
     matrix = (
         None
         if task.multilabel or task.width > _MOST_IN_MATRIX
@@ -59,12 +67,12 @@ def write_run_page(
         metrics=metrics,
         metric=sample.metric,
         interval=sample.interval(),
-        test_graphs=len(graphs),
+        test_graphs=len(np.unique(graphs)),
         learning=figures.learning_curves(histories, sample.metric, metrics["best_epoch"]),
-        ranking=figures.ranking_curves(task.one_against_rest(pooled.probabilities, pooled.targets)),
+        ranking=figures.ranking_curves(problems),
         matrix=None if matrix is None else matrix.tolist(),
         classes=_by_class(task, pooled),
-        mistakes=_mistakes(data, graphs, pooled),
+        mistakes=_mistakes(data, task, graphs, pairs, pooled),
         warnings=warnings,
         commands=commands,
     )
@@ -116,8 +124,9 @@ def _by_class(task: Task, pooled: Predicted) -> list[dict[str, Any]]:
     return rows
 
 
-def _mistakes(data: Dataset, graphs: np.ndarray, pooled: Predicted) -> list[dict[str, Any]]:
-    task = data.task
+def _mistakes(
+    data: Dataset, task: Task, graphs: np.ndarray, pairs: pl.DataFrame | None, pooled: Predicted
+) -> list[dict[str, Any]]:
     decided, targets = (array.reshape(len(graphs), -1) for array in (pooled.decided, pooled.targets))
     if task.multilabel:
         confidence = np.where(decided == 1, pooled.probabilities, 1 - pooled.probabilities)
@@ -129,14 +138,19 @@ def _mistakes(data: Dataset, graphs: np.ndarray, pooled: Predicted) -> list[dict
     for row in np.argsort(-confidence.max(axis=1), kind="stable")[:_MISTAKES]:
         label = confidence[row].argmax()
         if confidence[row, label] >= 0:
+            stored = data.rows[graphs[[row]]]
+            ends = [] if pairs is None else list(pairs.select("source", "target").row(int(row)))
+            ids = (
+                data.store.content.ids_of_nodes(gather_rows(data.graphs.node_ptr, stored)[0]).to_list() if ends else []
+            )
             found.append(
                 {
                     "id": data.ids[int(graphs[row])],
-                    "label": task.labels[label],
+                    "label": " to ".join(ends) or task.labels[label],
                     "true": names[targets[row, label]],
                     "said": names[decided[row, label]],
                     "confidence": confidence[row, label],
-                    "drawing": draw(data.graphs.take(data.rows[graphs[[row]]])),
+                    "drawing": draw(data.graphs.take(stored), [ids.index(end) for end in ends if end in ids]),
                 }
             )
     return found

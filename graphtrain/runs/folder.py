@@ -20,6 +20,7 @@ from graphtrain.schema import Config, check
 RUN_FORMAT = 1
 CONFIG, PROVENANCE, STATUS, SPLIT = "config.yaml", "provenance.json", "status.json", "split.json"
 HISTORY, METRICS, PREDICTIONS, MODEL = ("history.csv", "metrics.json", "predictions.csv", "model.safetensors")
+GRAPH_SCORES = "graph_scores.csv"
 CHECKPOINT, LOG, REPORT, SUMMARY = ("checkpoints/last.safetensors", "train.log", "report.html", "summary.csv")
 # config.yaml is written last of the first files, so a folder without these holds no work.
 _NEVER_OVERWRITTEN = (CONFIG, SPLIT, HISTORY, METRICS, PREDICTIONS, MODEL, CHECKPOINT, REPORT, SUMMARY)

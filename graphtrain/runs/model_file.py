@@ -9,12 +9,12 @@ from torch import nn
 
 from graphtrain.data.features import Features
 from graphtrain.errors import InputError
-from graphtrain.models.network import build_network
+from graphtrain.models.building import build_network
 from graphtrain.runs.tensor_file import read_tensors, write_tensors
 from graphtrain.schema import ModelSpec, ReadOptions, RememberedRoles
 from graphtrain.tasks import Task
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2
 
 
 @dataclass(frozen=True)

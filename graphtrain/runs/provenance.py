@@ -31,6 +31,8 @@ _PACKAGES = (
     "polars",
     "numba",
     "rdkit",
+    "pillow",
+    "transformers",
 )
 
 
@@ -102,6 +104,8 @@ def differences(recorded: dict[str, Any], current: dict[str, Any]) -> list[str]:
     found = []
     if recorded["data_hash"] != current["data_hash"]:
         found.append("data: its content has changed")
+    elif recorded.get("image_hash") != current.get("image_hash"):
+        found.append("data: its images have changed")
     elif recorded["split_hash"] != current["split_hash"]:
         found.append("data: its split has changed")
     found += [

@@ -20,6 +20,7 @@ from graphtrain.data.splits import Split
 from graphtrain.engines.base import Engine, is_out_of_memory
 from graphtrain.errors import RunError, Terminated, import_extra
 from graphtrain.models.network import Network
+from graphtrain.models.pretrained import load_changing_state
 from graphtrain.runs.checkpoint import Checkpoint
 from graphtrain.schema import TrainSpec
 from graphtrain.training.distributed import Team, ddp_options
@@ -43,7 +44,9 @@ def fit(
         "devices": [device.index] if device.type == "cuda" else 1,
         "plugins": [LightningEnvironment()],
     }
-    is_users = not isinstance(engine.network, Network) or engine.network.spec.runs_user_code
+    network = engine.network
+    # A batch may have no text or image at all.
+    may_skip = not isinstance(network, Network) or network.spec.runs_user_code or bool(network.sides)
     if not module.is_done:
         with _quiet_lightning(), _our_errors(spec):
             lightning.Trainer(
@@ -54,9 +57,9 @@ def fit(
                 enable_progress_bar=False,
                 enable_model_summary=False,
                 use_distributed_sampler=False,
-                **(ddp_options(team, device, may_skip_parameters=is_users) if team else placement),
+                **(ddp_options(team, device, may_skip_parameters=may_skip) if team else placement),
             ).fit(module)
-    engine.network.to(device).load_state_dict(state.best_weights)
+    load_changing_state(network.to(device), state.best_weights)
     return state
 
 

@@ -17,6 +17,7 @@ from graphtrain.errors import RunError
 
 CPU_BATCH_NODES = 50_000
 CPU_BATCH_EDGES = 250_000
+CPU_BATCH_SIDES = 64
 LEAST_STEPS = 20
 
 
@@ -48,6 +49,8 @@ def largest_batch_size(network: nn.Module, data: GraphDataset, train: np.ndarray
 
     def fits(size: int) -> bool:
         if device.type == "cpu":
+            if data.sides.inputs and size > CPU_BATCH_SIDES:
+                return False
             chosen = largest[:size]
             return (
                 data.node_counts[chosen].sum() <= CPU_BATCH_NODES and data.edge_counts[chosen].sum() <= CPU_BATCH_EDGES

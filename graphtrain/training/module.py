@@ -15,10 +15,14 @@ from graphtrain.data.splits import Split
 from graphtrain.engines.base import Engine, Step, Training
 from graphtrain.errors import RunError
 from graphtrain.events import progress
+from graphtrain.models.pretrained import changing_state, load_changing_state
 from graphtrain.runs.checkpoint import Checkpoint
 from graphtrain.schema import TrainSpec
 from graphtrain.training.memory import PeakMemory
 from graphtrain.training.optimizers import build_optimizer, learning_rates
+
+# A text or an image counts as this many nodes, so that progress shows and signals are heard.
+_SIDE_COST = 5_000
 
 
 class GraphClassifier(lightning.LightningModule):
@@ -37,18 +41,17 @@ class GraphClassifier(lightning.LightningModule):
         after_epoch: Callable[["GraphClassifier"], None],
     ) -> None:
         super().__init__()
-        assert data.targets is not None
         self.automatic_optimization = False
         self.network, self.engine, self.data, self.spec = engine.network, engine, data, spec
-        self.train_graphs, self.val_graphs, self.val_targets = (split.train, split.val, data.targets[split.val])
+        self.train_graphs, self.val_graphs, self.val_targets = (split.train, split.val, data.targets_of(split.val))
         self.state, self.after_epoch = state, after_epoch
-        self.weights = engine.task.target_weights(data.targets)
+        self.weights = data.loss_weights(engine.task)
         size = data.node_counts[split.train].sum() + data.edge_counts[split.train].sum()
-        self.stints = math.ceil(size / BLOCK_SIZE)
+        self.stints = math.ceil((size + _SIDE_COST * len(split.train) * len(data.sides.inputs)) / BLOCK_SIZE)
         self.memory = PeakMemory(engine.device)
         self.scaler = torch.amp.GradScaler(engine.device.type) if spec.precision == "16-mixed" else None
         if state.history:
-            self.network.load_state_dict(state.weights)
+            load_changing_state(self.network, state.weights)
             if self.scaler:
                 self.scaler.load_state_dict(state.scaler)
 
@@ -69,7 +72,7 @@ class GraphClassifier(lightning.LightningModule):
         return self.epoch >= self.spec.epochs or (self.spec.patience is not None and waited >= self.spec.patience)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.optimizer = build_optimizer(self.network.parameters(), self.spec)
+        self.optimizer = build_optimizer(self.network, self.spec)
         saved: dict[int, dict[str, Any]] = {}
         for key, tensor in self.state.optimizer.items():
             index, _, name = key.partition("/")
@@ -120,7 +123,7 @@ class GraphClassifier(lightning.LightningModule):
         badness = self.badness
         if self.epoch == 1 or badness[-1] < badness[self.state.best_epoch]:
             self.state.best_epoch = self.epoch - 1
-            self.state.best_weights = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
+            self.state.best_weights = {name: tensor.clone() for name, tensor in changing_state(self.network).items()}
         self.trainer.should_stop = self.is_done
         if self.global_rank == 0:
             for logger in self.loggers:
@@ -143,7 +146,7 @@ class GraphClassifier(lightning.LightningModule):
         progress("Training", self.epoch + share, self.spec.epochs, detail)
 
     def checkpoint(self) -> Checkpoint:
-        self.state.weights = self.network.state_dict()
+        self.state.weights = changing_state(self.network)
         self.state.scaler = self.scaler.state_dict() if self.scaler else {}
         saved = self.optimizer.state_dict()["state"]
         self.state.optimizer = {

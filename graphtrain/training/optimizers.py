@@ -1,18 +1,23 @@
 """Optimisers, and learning rates as a function of the history, which leaves no state to restore."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
+from graphtrain.models.pretrained import pretrained_parts
 from graphtrain.schema import TrainSpec
 
 PLATEAU_EPOCHS = 10
 PLATEAU_FACTOR = 0.5
 
 
-def build_optimizer(parameters: Iterable[nn.Parameter], spec: TrainSpec) -> torch.optim.Optimizer:
+def build_optimizer(network: nn.Module, spec: TrainSpec) -> torch.optim.Optimizer:
+    """Pretrained parameters that are fine-tuned form a second group, which has a rate of its own."""
+    pretrained = dict.fromkeys(p for part in pretrained_parts(network).values() for p in part.parameters())
+    groups = [p for p in network.parameters() if p not in pretrained], [p for p in pretrained if p.requires_grad]
+    parameters = [{"params": group} for group in groups if group]
     if spec.optimizer == "sgd":
         # If loss scaling skips its first step, fused SGD goes on with uninitialised momentum.
         fused = spec.precision != "16-mixed"
