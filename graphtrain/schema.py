@@ -161,7 +161,7 @@ class PoolSpec(Section):
 
 
 class LinkSpec(Section):
-    hidden: Share = 0.1
+    hidden_share: Share = 0.1
     negatives: PositiveInt = 1
     pair_features: bool = True
     top_k: PositiveInt = 10

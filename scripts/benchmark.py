@@ -6,7 +6,7 @@ GRAPHTRAIN_DATA=DIR python scripts/benchmark.py [MODE] [--only TEXT]
 import argparse
 
 import torch
-from benchmarks import epochs, gpu, processes, reading
+from benchmarks import epochs, gpu, processes, reading, sides
 
 from graphtrain.runs.provenance import hardware, versions
 
@@ -17,6 +17,7 @@ MODES = {
     "memory": processes.memory,
     "reading": reading.main,
     "scale": reading.scale,
+    "sides": sides.main,
     "gpu": gpu.main,
 }
 

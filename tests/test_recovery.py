@@ -14,6 +14,7 @@ from samples import probabilities, read_json, read_rows, rings_and_stars, write_
 
 from graphtrain.commands import run
 from graphtrain.runs.folder import RunFolder
+from graphtrain.runs.model_file import MODEL_FORMAT
 from graphtrain.runs.tensor_file import read_tensors, write_tensors
 
 ROOT = Path(__file__).parents[1]
@@ -168,7 +169,7 @@ def test_newer_formats_are_refused(command, small):
     from samples import dataset_of
 
     command(*small, "epochs=1", "out=run")
-    tensors, content = read_tensors(Path("run/model.safetensors"), 1)
+    tensors, content = read_tensors(Path("run/model.safetensors"), MODEL_FORMAT)
     write_tensors(Path("model"), tensors, content | {"format": 99})
     for path in (Path("run/status.json"), dataset_of("g.jsonl").store.folder / "store.json"):
         path.write_text(json.dumps(read_json(path) | {"format": 99}))

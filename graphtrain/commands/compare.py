@@ -106,7 +106,7 @@ def _require_alike(folders: list[RunFolder]) -> None:
         if _pair_settings(other.config()) != _pair_settings(first.config()):
             raise InputError(
                 f"{first.path} and {other.path} were not scored on the same pairs of nodes. "
-                "Train them with the same task, link.hidden, link.negatives and split.seed."
+                "Train them with the same task, link.hidden_share, link.negatives and split.seed."
             )
         if splits(other) != expected:
             raise InputError(
@@ -116,7 +116,7 @@ def _require_alike(folders: list[RunFolder]) -> None:
 
 
 def _pair_settings(config: Config) -> tuple[float, int, int] | None:
-    return (config.link.hidden, config.link.negatives, config.split.seed) if config.task == "link" else None
+    return (config.link.hidden_share, config.link.negatives, config.split.seed) if config.task == "link" else None
 
 
 def _names(folders: list[RunFolder], configs: list[Config]) -> list[str]:

@@ -63,7 +63,7 @@ def fit_features(config: Config, data: Dataset, train: np.ndarray) -> Features:
     if data.task.of_pairs:
         # With the split's seed, so that models are scored on the same pairs.
         links = Links(
-            link.hidden, link.negatives, config.split.seed, data.store.content.is_directed, link.pair_features
+            link.hidden_share, link.negatives, config.split.seed, data.store.content.is_directed, link.pair_features
         )
         features = replace(features, links=links)
     if spec.text:

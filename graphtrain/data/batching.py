@@ -1,4 +1,7 @@
-"""PyG batches, assembled with array operations instead of a loop over graphs."""
+"""PyG batches, assembled with array operations instead of a loop over graphs.
+
+Building a batch must not call polars, whose threads hang in a forked worker.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -16,7 +17,7 @@ from graphtrain.files import json_digest
 class SideInputs:
     def __init__(self, table: pl.DataFrame, text: TextInput | None, image: ImageInput | None, tally: Tally) -> None:
         self.inputs: dict[str, TextInput | ImageInput] = {}
-        self.cells: dict[str, pl.DataFrame] = {}
+        self.cells: dict[str, list[Any]] = {}
         # What a frozen encoder makes of each cell, which then stands in for the cell.
         self.embeddings: dict[str, np.ndarray] = {}
         # Where those are kept. None for data that is read once.
@@ -24,18 +25,17 @@ class SideInputs:
         self._table = table
         if text:
             texts = table[find_column(text.column, user_columns(table), "dataset.text")]
-            self.inputs["text"], self.cells["text"] = text, texts.to_frame()
+            self.inputs["text"], self.cells["text"] = text, texts.to_list()
             for tokens, is_cut in map(text.tokens, texts):
                 tally["masked", text.column] += not tokens
                 tally["cut", f"{text.column}, at {text.max_tokens} tokens"] += is_cut
         if image:
             files = image_files(table, find_column(image.column, user_columns(table), "dataset.image"))
-            self.inputs["image"], self.cells["image"] = image, files
+            self.inputs["image"], self.cells["image"] = image, files.rows()
             tally["masked", image.column] += files["path"].null_count()
 
     def raw(self, name: str, indices: np.ndarray) -> dict[str, np.ndarray]:
-        source, cells = self.inputs[name], self.cells[name][indices]
-        return source.arrays(cells.to_series()) if isinstance(source, TextInput) else source.arrays(cells.rows())
+        return self.inputs[name].arrays([self.cells[name][i] for i in indices])
 
     def arrays(self, indices: np.ndarray) -> dict[str, np.ndarray]:
         found: dict[str, np.ndarray] = {}
@@ -46,5 +46,5 @@ class SideInputs:
 
     def digest(self, name: str) -> str:
         """Covers all that an encoder is shown."""
-        content = self._table[IMAGE_HASH] if name == "image" else self.cells[name].to_series()
-        return json_digest([asdict(self.inputs[name]), content.to_list()])
+        content = self._table[IMAGE_HASH].to_list() if name == "image" else self.cells[name]
+        return json_digest([asdict(self.inputs[name]), content])

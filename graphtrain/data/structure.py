@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 from scipy import sparse
 
 from graphtrain.data.derived import derived_array
@@ -21,8 +20,9 @@ _STARTS_AT_ONCE = 64
 def degree_columns(graphs: Graphs) -> Columns:
     """A bin and a logarithm: the logarithm still speaks for a degree that training never saw."""
     degrees = graphs.degrees()
-    bins = _DEGREE_BINS[np.searchsorted(_DEGREE_BINS, degrees, side="right") - 1]
-    return Columns.of(len(degrees), {"log_degree": np.log1p(degrees)}, {"degree": pl.Series(bins)})
+    places, codes = np.unique(np.searchsorted(_DEGREE_BINS, degrees, side="right") - 1, return_inverse=True)
+    bins = {"degree": list(map(str, _DEGREE_BINS[places]))}
+    return Columns(np.log1p(degrees).astype(np.float32)[:, None], ["log_degree"], codes.astype(np.int32)[:, None], bins)
 
 
 def with_random_walks(graphs: Graphs, steps: int, cache: Path | None) -> Graphs:

@@ -11,7 +11,7 @@ from torch_geometric.data import Batch
 
 from graphtrain.models.layers import Layer, Widths, batch_norm, find_layer
 from graphtrain.models.pools import build_pool
-from graphtrain.models.sides import SideEncoder
+from graphtrain.models.sides import SideEncoder, standardised_linear
 from graphtrain.schema import ModelSpec
 
 
@@ -64,9 +64,10 @@ class Network(nn.Module):
         )
         self.pool, self.pooled_width = self._build_pool(spec.hidden * (spec.layers if spec.jumping_knowledge else 1))
         self.sides = nn.ModuleDict({name: SideEncoder(name, side, spec.hidden) for name, side in widths.sides.items()})
+        self.gate = standardised_linear(self.pooled_width, spec.hidden) if self.sides else None
         # A linear head could only add up what its inputs say apart.
         depth = max(spec.head_layers, 2 if widths.sides or widths.pairs else 1)
-        joined = self.pooled_width + widths.graph + spec.hidden * len(self.sides)
+        joined = self.pooled_width + widths.graph + 2 * spec.hidden * len(self.sides)
         self.head = _perceptron([joined, *[spec.hidden] * (depth - 1), outputs], spec.dropout)
 
     def _build_projection(self) -> Any:
@@ -109,6 +110,10 @@ class Network(nn.Module):
         return [*([batch.graph_attr] if self.widths.graph else []), *(side(batch) for side in self.sides.values())]
 
     def decide(self, pooled: Tensor, context: list[Tensor]) -> Tensor:
+        if self.gate is not None:
+            # Without the products, a label that needs both inputs gives the first steps no gradient to follow.
+            gate = self.gate(pooled)
+            context = [*context, *(gate * side for side in context[-len(self.sides) :])]
         return self.head(torch.cat([pooled, *context], dim=1) if context else pooled)
 
     def classify(self, pooled: Tensor, batch: Batch) -> Tensor:

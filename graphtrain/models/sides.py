@@ -7,10 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Batch
 
-from graphtrain.models.layers import Side
+from graphtrain.models.layers import Side, batch_norm
 from graphtrain.models.pretrained import Pretrained
 
 _FIELDS = {"text": ("input_ids", "attention_mask"), "image": ("image", "has_image")}
+
+
+def standardised_linear(width: int, hidden: int) -> nn.Module:
+    """What differs between graphs starts out tiny beside what they share, and batch norm brings it out."""
+    return nn.Sequential(nn.Linear(width, hidden, bias=False), batch_norm(hidden))
 
 
 class SmallText(nn.Module):
@@ -59,13 +64,13 @@ class SideEncoder(nn.Module):
             self.encoder = Pretrained(side.backbone)
         else:
             self.encoder = SmallText(side.vocabulary, hidden) if name == "text" else SmallImage()
-        self.project = nn.Sequential(nn.LayerNorm(self.encoder.width), nn.Linear(self.encoder.width, hidden))
+        self.project = nn.Sequential(nn.LayerNorm(self.encoder.width), standardised_linear(self.encoder.width, hidden))
 
     def embed(self, fields: Mapping[str, Tensor]) -> Tensor:
         values, mask = (fields[name] for name in _FIELDS[self.name])
         is_text = self.name == "text"
         present = mask.any(dim=1) if is_text else mask
-        vectors = self.project[1].weight.new_zeros(len(values), self.encoder.width)  # type: ignore[operator]
+        vectors = torch.zeros(len(values), self.encoder.width, device=values.device)
         if present.any():
             vectors[present] = self.encoder(values[present], *[mask[present]] * is_text).to(vectors.dtype)
         return vectors

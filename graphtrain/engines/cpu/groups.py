@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from graphtrain.engines.cpu.layout import Aggregation, Group
-from graphtrain.engines.cpu.simd import floats, ints, kernel, longs
+from graphtrain.engines.cpu.layout import SHARDS, Aggregation, Group
+from graphtrain.engines.cpu.simd import floats, ints, kernel, longs, prefetch
+
+# Of a longer stretch, the processor fetches the rest by itself.
+_BYTES_AHEAD = 512
 
 
 def structure_bytes(nodes: int, edges: int, graphs: int) -> int:
@@ -42,6 +45,29 @@ def view(context: Any, address: int, first: int, stop: int) -> Group:
         in_edges=ints(by_edge + 4 * edges),
         values=floats((by_edge + 6 * edges + 63) // 64 * 64),
     )
+
+
+@kernel
+def _fetch(address: int, ptr: Any, graph: int, row_bytes: int) -> None:
+    start = address + ptr[graph] * row_bytes
+    stop = min(address + ptr[graph + 1] * row_bytes, start + _BYTES_AHEAD) if address else 0
+    for line in range(start // 64 * 64, stop, 64):
+        prefetch(line)
+
+
+@kernel
+def fetch_ahead(context: Any, task: int) -> None:
+    """Shuffled graphs of a large set are in no cache: ask for the next step's, and for the offsets of the one after."""
+    node_ptr, edge_ptr, graphs = (longs(context.node_ptr), longs(context.edge_ptr), longs(context.graphs))
+    shard_ptr, last = longs(context.shard_ptr), context.steps * SHARDS
+    for i in range(shard_ptr[min(task + 2 * SHARDS, last)], shard_ptr[min(task + 2 * SHARDS + 1, last)]):
+        for address in (context.node_ptr, context.edge_ptr):
+            prefetch(address + 8 * graphs[i])
+    for i in range(shard_ptr[min(task + SHARDS, last)], shard_ptr[min(task + SHARDS + 1, last)]):
+        _fetch(context.edges, edge_ptr, graphs[i], 8)
+        _fetch(context.edge_weight, edge_ptr, graphs[i], 4)
+        _fetch(context.x_slots, node_ptr, graphs[i], 4 * context.x_columns)
+        _fetch(context.x_values, node_ptr, graphs[i], 4 * context.x_columns)
 
 
 @kernel

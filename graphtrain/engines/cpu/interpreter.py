@@ -8,7 +8,7 @@ import numba
 import numpy as np
 
 from graphtrain.engines.cpu import norms, primitives
-from graphtrain.engines.cpu.groups import fill, view
+from graphtrain.engines.cpu.groups import fetch_ahead, fill, view
 from graphtrain.engines.cpu.layout import ABSENT, SHARDS, Code, Group
 from graphtrain.engines.cpu.primitives import padded
 from graphtrain.engines.cpu.simd import (
@@ -218,6 +218,8 @@ def work(contexts: np.ndarray, program: np.ndarray, thread: int) -> None:
                 # the whole network a few at a time, while they are in the cache.
                 workspace = context.workspaces + (shard if context.coupled else thread) * context.workspace_size
                 first, end = shard_ptr[step * SHARDS + shard], shard_ptr[step * SHARDS + shard + 1]
+                if phase == 0 and context.training:
+                    fetch_ahead(context, step * SHARDS + shard)
                 while True:
                     stop, nodes = first, 0
                     while stop < end:

@@ -139,6 +139,19 @@ for _operation, _instruction in (
 
 
 @intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Ask for a line to be brought into the second-level cache. Any address is safe."""
+
+    def emit(b: Any, a: Any) -> None:
+        pointer = ir.IntType(8).as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [pointer, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
+        b.call(function, [b.inttoptr(a, pointer), _INT32(0), _INT32(2), _INT32(1)])
+
+    return _lowered(types.void, (types.int64,), emit)
+
+
+@intrinsic
 def atomic_load(typing: Any, pointer: Any) -> Any:
     return _lowered(types.int64, (pointer,), lambda b, p: b.load_atomic(p, "acquire", 8))
 
