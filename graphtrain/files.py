@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,9 @@ from typing import Any
 import platformdirs
 
 from graphtrain.errors import InputError, RunError
+
+# A scratch folder this old was left by a process that was killed.
+_ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 def cache_folder(kind: str) -> Path:
@@ -33,6 +38,10 @@ def scratch_folder() -> Iterator[Path]:
     """In the cache, since the system's temp folder may be held in memory."""
     parent = cache_folder("scratch")
     with writing(parent):
+        for left in parent.iterdir():
+            with suppress(OSError):
+                if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(left)
         folder = tempfile.TemporaryDirectory(dir=parent)
     with folder as name:
         yield Path(name)

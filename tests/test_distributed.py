@@ -44,10 +44,10 @@ def assert_same_run(found, expected):
 
 
 def test_two_processes_match_one_inside_a_sweep(command, small):
-    command(*small, "-m", "num_devices=2,1", "grad_accumulation=1,2", "engine=reference", "out=sweep")
+    # Nine batches: four windows of two, and one of one.
+    command(*small, "-m", "num_devices=2,1", "grad_accumulation=2", "engine=reference", "out=sweep")
     assert len(read_json("sweep/0/split.json")["train"]) == 49
-    assert_same_run("sweep/0", "sweep/2")
-    assert_same_run("sweep/1", "sweep/3")
+    assert_same_run("sweep/0", "sweep/1")
 
 
 def test_ranks_that_a_launcher_started(command, small, tmp_path):

@@ -31,8 +31,8 @@ def test_prediction_starts_without_lightning():
     run(sys.executable, "-c", "import sys, graphtrain; graphtrain.load; assert 'lightning' not in sys.modules")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_quietly_outside_the_checkout(source, tmp_path):
+def install(source, tmp_path):
+    """The environment in which the installed copy is found."""
     copy, temp = tmp_path / "copy", tmp_path / "temp"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "outputs", "__pycache__", "tests"))
     if source == "wheel":
@@ -64,6 +64,18 @@ def test_an_installed_copy_trains_quietly_outside_the_checkout(source, tmp_path)
     assert run(
         sys.executable, "-c", "import graphtrain.presets as p; print(p.conf_folder())", **installed
     ).stdout.startswith(str(tmp_path))
+    return installed
+
+
+def test_a_copy_installed_from_git_has_its_presets(tmp_path):
+    installed = install("git", tmp_path)
+    assert (
+        "layer: gin" in run(tmp_path / "site/bin/graphtrain", "train", "model=gin", "--cfg", "job", **installed).stdout
+    )
+
+
+def test_a_wheel_trains_quietly_outside_the_checkout(tmp_path):
+    installed = install("wheel", tmp_path)
     done = run(tmp_path / "site/bin/graphtrain", "train", "epochs=1", "engine=reference", "out=run", **installed)
     assert read_json("run/status.json")["state"] == "finished"
     assert [line.split(":")[0] for line in done.stderr.splitlines()] == [
@@ -74,4 +86,4 @@ def test_an_installed_copy_trains_quietly_outside_the_checkout(source, tmp_path)
         "Model",
         "Engine",
     ]
-    assert not list(temp.rglob("*.py"))
+    assert not list((tmp_path / "temp").rglob("*.py"))

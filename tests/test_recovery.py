@@ -10,9 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import probabilities, read_json, read_rows, rings_and_stars, write_jsonl
+from samples import dataset_of, probabilities, read_json, read_rows, rings_and_stars, write_jsonl
 
 from graphtrain.commands import run
+from graphtrain.data.colours import graph_hashes
+from graphtrain.files import cache_folder, scratch_folder
 from graphtrain.runs.folder import RunFolder
 from graphtrain.runs.model_file import MODEL_FORMAT
 from graphtrain.runs.tensor_file import read_tensors, write_tensors
@@ -165,9 +167,22 @@ def test_a_damaged_model_file_is_named(command, small, damage):
     assert "model is damaged" in command("predict", "model", "g.jsonl", "--out", "p.csv", status=2).err
 
 
-def test_newer_formats_are_refused(command, small):
-    from samples import dataset_of
+def test_a_damaged_file_beside_the_store_is_computed_again(command, small):
+    hashes = graph_hashes(store := dataset_of("g.jsonl").store).copy()
+    path = store.folder / "hashes.npy"
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    assert "hashes.npy is damaged" in command(*small, "epochs=1").err
+    assert (graph_hashes(store) == hashes).all()
 
+
+def test_only_long_abandoned_scratch_folders_are_removed():
+    (abandoned := cache_folder("scratch") / "abandoned").mkdir()
+    os.utime(abandoned, (0, 0))
+    with scratch_folder() as live, scratch_folder():
+        assert (live.exists(), abandoned.exists()) == (True, False)
+
+
+def test_newer_formats_are_refused(command, small):
     command(*small, "epochs=1", "out=run")
     tensors, content = read_tensors(Path("run/model.safetensors"), MODEL_FORMAT)
     write_tensors(Path("model"), tensors, content | {"format": 99})
