@@ -91,6 +91,9 @@ class ReadOptions(Section):
     correlation: bool | None = None
     threshold: NonNegativeFloat | None = None
     top_k: PositiveInt | None = None
+    # conf/config.yaml names these. A config that was saved without them reads types like any other column.
+    node_type: Text | None = None
+    edge_type: Text | None = None
 
 
 class DatasetSpec(ReadOptions):
@@ -107,13 +110,9 @@ class DatasetSpec(ReadOptions):
     on_invalid: Literal["error", "skip"] = "error"
     text: Text | None = None
     image: Text | None = None
-    # conf/config.yaml names these. A config saved without them goes on reading numbered types as numbers.
-    node_type: Text | None = None
-    edge_type: Text | None = None
 
     def read_options(self) -> ReadOptions:
-        options = ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
-        return options.but(categorical=[*self.categorical, *filter(None, (self.node_type, self.edge_type))])
+        return ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
 
 
 class FeatureSpec(Section):

@@ -171,13 +171,41 @@ def write_tables(kinds=("user", "item"), shared_ids=False, ends="source_type,tar
 
 @pytest.mark.parametrize("shared_ids", [False, True])
 def test_tables_give_each_type_its_own_features(shared_ids):
-    batch = run_of(
-        write_tables(shared_ids=shared_ids), "model=hetero", dataset__ignore=[] if shared_ids else ["source_type"]
-    ).graphs.batch(np.arange(3))
+    batch = run_of(write_tables(shared_ids=shared_ids), "model=hetero").graphs.batch(np.arange(3))
     assert {name: batch[name].x.shape for name in batch.node_types} == {"item": (2, 1), "user": (6, 1)}
     assert batch["item"].batch.tolist() == [1, 2]
     assert batch["item", "7", "user"].edge_index[0].tolist() == [0, 1]
     assert batch["user"].batch[batch["item", "7", "user"].edge_index[1]].tolist() == [1, 2]
+
+
+def test_types_in_a_column_of_another_name_or_only_at_the_ends_of_edges(command):
+    data = write_tables(shared_ids=True)
+    expected = run_of(data, "model=hetero").graphs.batch(np.arange(9))
+    (data / "nodes.csv").write_text((data / "nodes.csv").read_text().replace("node_type", "kind"))
+    assert_same(run_of(data, "model=hetero", dataset__node_type="kind").graphs.batch(np.arange(9)), expected)
+    command("train", f"dataset.path={data}", "model=hetero", "dataset.node_type=kind", "epochs=1", "out=run")
+    command("predict", "run", data, "--out", "kind.csv")
+    (data / "nodes.csv").write_text((data / "nodes.csv").read_text().replace("kind", "sort"))
+    command("predict", "run", data, "--out", "sort.csv", "dataset.node_type=sort")
+    assert read_rows("kind.csv") == read_rows("sort.csv")
+
+    (data / "nodes.csv").unlink()
+    bare = run_of(data, "model=hetero").graphs.batch(np.arange(9))
+    torch.testing.assert_close((bare.edge_index_dict, bare.batch_dict), (expected.edge_index_dict, expected.batch_dict))
+
+
+def test_integer_features_are_categories_and_missing_features_are_refused():
+    graphs = typed_graphs(0, 20)
+    for graph in graphs:
+        if "venue" in graph.node_types:
+            graph["venue"].x = 5 * graph["venue"].x.long()
+    assert run_of(graphs, "model=hetero").blueprint.features.types.nodes["venue"].categories == {
+        "venue::x[0]": ["0", "5"]
+    }
+    trained = graphtrain.load(graphtrain.train(graphs, model="hetero", epochs=1).path)
+    del graphs[3]["author", "writes", "paper"].edge_attr
+    with pytest.raises(InputError, match="needs the edge features author-writes-paper"):
+        trained.predict(graphs[3])
 
 
 def test_shared_ids_without_the_types_of_the_ends_get_advice():

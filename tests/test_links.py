@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
 
 import networkx as nx
@@ -161,6 +161,47 @@ def test_features_that_follow_from_the_edges_are_left_out():
         for node, degree in graph.degree:
             graph.add_node(node, size=degree / 7, pagerank=node / 2, mass=node / 3)
     assert run_of(graphs, task="link").blueprint.features.node.names == ["mass"]
+
+
+def test_a_degree_with_empty_cells_is_left_out_and_a_weighted_one_is_suspect(caplog):
+    graphs, random = random_graphs(0, 20), np.random.default_rng(0)
+    for graph in graphs:
+        nx.set_edge_attributes(graph, {edge: random.uniform(1, 2) for edge in graph.edges}, "weight")
+        for node, degree in list(graph.degree)[1:]:
+            graph.add_node(node, size=degree, strength=graph.degree(node, "weight"), degree=["BSc", "PhD"][node % 2])
+    assert run_of(graphs, task="link", dataset__categorical=["degree"]).blueprint.features.node.names == [
+        "strength",
+        "degree",
+    ]
+    assert "closely with the degree: strength." in caplog.text
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_pairs_keep_to_the_types_that_training_joins(directed):
+    random, graphs = np.random.default_rng(0), []
+    for _ in range(20):
+        graph, kinds = nx.DiGraph() if directed else nx.Graph(), random.choice(["user", "item", "tag"], 12).tolist()
+        graph.add_nodes_from((i, {"node_type": kind}) for i, kind in enumerate(kinds))
+        joinable = [(a, b) for a, b in permutations(graph, 2) if kinds[a] == "user" and kinds[b] != "tag"]
+        graph.add_edges_from(pair for pair in joinable if random.random() < 0.3)
+        graphs.append(graph)
+    run = graphtrain.train(graphs, task="link", epochs=1, overrides={"link.hidden_share": 0.5})
+    found, same = (
+        graphtrain.load(run.path).predict(graphs, overrides={"link.top_k": 999}),
+        tuple if directed else frozenset,
+    )
+    for i, graph in enumerate(graphs):
+        kinds, taken = graph.nodes(data="node_type"), graph.to_undirected()
+        free = {
+            same((a, b))
+            for a, b in permutations(graph, 2)
+            if kinds[a] == "user" and kinds[b] != "tag" and not taken.has_edge(a, b)
+        }
+        proposed = found[found["id"] == str(i)][["source", "target"]].astype(int).to_numpy().tolist()
+        assert Counter(map(same, proposed)) == Counter(free)
+        for row in read_rows(run.path / "predictions.csv"):
+            pair = int(row["source"]), int(row["target"])
+            assert row["id"] != str(i) or (graph.has_edge(*pair) if row["label"] == "1" else same(pair) in free)
 
 
 def write_cliques(folder, graphs):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphtrain.commands.loading import describe, open_data
-from graphtrain.commands.predict import warn_of_direction
+from graphtrain.commands.predict import stated, warn_of_direction
 from graphtrain.commands.results import saved_split
 from graphtrain.commands.resume import check_trust
 from graphtrain.commands.scoring import score
@@ -58,7 +58,8 @@ def _external_data(arguments: list[str], config: Config, blueprint: Blueprint) -
     """The new data, read as the training data was unless the arguments say otherwise."""
     spec = Composer().compose(arguments).dataset
     remembered = blueprint.read_options()
-    spec = spec.but(**{key: value for key, value in remembered if key not in spec.model_fields_set})
+    given = stated(spec, settings(arguments))
+    spec = spec.but(**{key: value for key, value in remembered if key not in given})
     name, store = open_source(spec, node_ids=blueprint.task.of_pairs)
     columns = user_columns(store.content.table)
     if not spec.label and len(named(columns, blueprint.task.labels)) == len(blueprint.task.labels):
@@ -69,7 +70,7 @@ def _external_data(arguments: list[str], config: Config, blueprint: Blueprint) -
         graph_features=blueprint.features.graph_columns, text=config.dataset.text, image=config.dataset.image
     )
     data = Dataset.of(store, name, spec, blueprint.task)
-    describe(data)
+    describe(data, config.model)
     warn_of_direction(blueprint, data.store.content)
     return data
 

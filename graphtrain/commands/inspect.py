@@ -20,7 +20,7 @@ def inspect(config: Config, with_batch: bool) -> tuple[dict[str, Any], Batch | N
     transcript, batch = Transcript(), None
     with listening(transcript):
         data = open_data(config)
-        describe(data)
+        describe(data, config.model)
         try:
             splits = split_data(data, config)
         except InputError as error:

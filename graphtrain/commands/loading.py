@@ -13,7 +13,7 @@ from graphtrain.data.features import Features
 from graphtrain.data.graphs import Columns
 from graphtrain.data.images import ImageInput
 from graphtrain.data.inspection import class_counts
-from graphtrain.data.links import Links
+from graphtrain.data.links import Links, joined_types
 from graphtrain.data.splits import Split, make_splits
 from graphtrain.data.texts import TextInput
 from graphtrain.errors import InputError, counted, listing, suggest
@@ -21,7 +21,7 @@ from graphtrain.events import log
 from graphtrain.models.pretrained import Backbone
 from graphtrain.readers.sources import open_source
 from graphtrain.readers.split_files import read_splits
-from graphtrain.schema import Config
+from graphtrain.schema import Config, ModelSpec
 
 _FEW_VALUES = 20
 
@@ -33,9 +33,8 @@ def open_data(config: Config) -> Dataset:
     name, store = open_source(spec, node_ids=config.task == "link")
     data = Dataset.of(store, name, spec, config.task, config.split.column)
     known = [*data.graphs.node.names, *data.graphs.edge.names, *user_columns(data.table), *data.source.ignored]
-    # The usual names of the type columns need not be there.
-    types = [(key, [name]) for key in ("node_type", "edge_type") if (name := getattr(spec, key)) not in (None, key)]
-    for key, names in (("categorical", spec.categorical), ("ignore", spec.ignore), *types):
+    known += filter(None, (spec.node_type, spec.edge_type))
+    for key, names in (("categorical", spec.categorical), ("ignore", spec.ignore)):
         for column in names:
             if not named(known, [column]):
                 raise InputError(
@@ -61,10 +60,12 @@ def fit_features(config: Config, data: Dataset, train: np.ndarray) -> Features:
     spec, link = config.dataset, config.link
     features = Features.fit(data, train, config.model, config.features.continuous, spec)
     if data.task.of_pairs:
+        joinable = joined_types(block for _, block in data.graphs.blocks(data.rows[train]))
+        if joinable:
+            log.info("Pairs: only of types that training graphs join: %s", listing(map(" to ".join, joinable), 6))
+        is_directed = data.store.content.is_directed
         # With the split's seed, so that models are scored on the same pairs.
-        links = Links(
-            link.hidden_share, link.negatives, config.split.seed, data.store.content.is_directed, link.pair_features
-        )
+        links = Links(link.hidden_share, link.negatives, config.split.seed, is_directed, link.pair_features, joinable)
         features = replace(features, links=links)
     if spec.text:
         text = TextInput.fit(spec.text, data.column(spec.text, "dataset.text").gather(train), config.text)
@@ -87,7 +88,7 @@ def _encoder(backbone: Backbone | None, detail: str = "") -> str:
     return f"{backbone.name}, {'fine-tuned' if backbone.finetune else 'frozen'}"
 
 
-def describe(data: Dataset) -> None:
+def describe(data: Dataset, model: ModelSpec) -> None:
     counts, content, task = data.counts(), data.store.content, data.task
     direction = {True: "directed", False: "undirected, each counted both ways", None: "as listed"}[data.source.directed]
     log.info(
@@ -137,7 +138,8 @@ def describe(data: Dataset) -> None:
         log.warning("No graph has an edge. If some should, the file of edges is empty")
     if content.merged_edges:
         log.info("Merged %s", counted(content.merged_edges, "repeated edge"))
-    if content.one_way_edges:
+    # model=hetero adds the reverse relations itself.
+    if content.one_way_edges and model.name != "hetero":
         log.warning(
             "One-way edges: %s listed without the reverse, so messages pass in one direction only. If the graphs are "
             "undirected, set dataset.directed=false; if not, dataset.directed=true",

@@ -8,7 +8,6 @@ import torch
 
 from graphtrain.data.batching import GraphDataset, in_batches
 from graphtrain.data.graphs import owners
-from graphtrain.data.links import Adjacency
 from graphtrain.engines.base import Engine
 from graphtrain.models.links import LinkNetwork
 
@@ -27,7 +26,7 @@ def _of_batch(models: Sequence[tuple[Engine, GraphDataset]], indices: np.ndarray
     data = models[0][1]
     graphs, links = data.graphs.take(data.rows[indices]), data.features.links
     assert links is not None
-    adjacency, graph_of = Adjacency(graphs), owners(graphs.node_ptr)
+    adjacency, graph_of = links.adjacency(graphs), owners(graphs.node_ptr)
     shifts = data.graphs.node_ptr[data.rows[indices]] - graphs.node_ptr[:-1]
     seen = []
     for engine, own in models:
@@ -37,7 +36,8 @@ def _of_batch(models: Sequence[tuple[Engine, GraphDataset]], indices: np.ndarray
 
     best = pl.DataFrame(schema=_SCHEMA)
     for ends in adjacency.all_free(_PAIRS_AT_ONCE):
-        ends = np.hstack([ends, ends[::-1]]) if links.directed else ends
+        if links.directed:
+            ends = np.hstack([way[:, adjacency.may_point(way)] for way in (ends, ends[::-1])])
         graph, features, total = graph_of[ends[0]], adjacency.features(ends), np.zeros(ends.shape[1])
         for engine, network, states, context in seen:
             index, pair_attr, owner = (torch.from_numpy(array).to(engine.device) for array in (ends, features, graph))

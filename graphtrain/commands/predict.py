@@ -12,7 +12,7 @@ import polars as pl
 from graphtrain.commands.missing_links import missing_links
 from graphtrain.config import Composer, only_keys
 from graphtrain.data.batching import GraphDataset
-from graphtrain.data.chunks import PROBLEM, Chunk, find_column, named, user_columns
+from graphtrain.data.chunks import EDGE_TYPE, HETERO_DATA, NODE_TYPE, PROBLEM, Chunk, find_column, named, user_columns
 from graphtrain.data.dataset import graph_ids
 from graphtrain.data.encoder import Tally
 from graphtrain.data.features import Features, report_tally
@@ -26,7 +26,7 @@ from graphtrain.files import atomic, scratch_folder
 from graphtrain.readers.sources import read_objects, read_path
 from graphtrain.runs.folder import MODEL, RunFolder
 from graphtrain.runs.model_file import Blueprint, load_model
-from graphtrain.schema import EvalSpec, ReadOptions
+from graphtrain.schema import DatasetSpec, EvalSpec, ReadOptions
 from graphtrain.spreadsheet import write_csv
 
 _KEYS = (
@@ -68,7 +68,7 @@ class Predictor:
         config = Composer().compose([], only_keys(changes, _KEYS, "predict"))
         features = [b.features.with_columns(config.dataset.text, config.dataset.image) for b, _ in self.models]
         blueprint = self.models[0][0]
-        given = {key: value for key, value in config.dataset.read_options() if key in config.dataset.model_fields_set}
+        given = {key: value for key, value in config.dataset.read_options() if key in stated(config.dataset, changes)}
         options = blueprint.read_options().but(**{"label_file": None if blueprint.features.reads_table else ""} | given)
         chunks = (
             read_path(Path(source).expanduser(), options)
@@ -165,13 +165,21 @@ def _link_rows(chunk: Chunk, links: pl.DataFrame, ids: pl.Series, status: pl.Ser
     )
 
 
+def stated(spec: DatasetSpec, changes: dict[str, Any]) -> set[str]:
+    """The keys that take the place of what a model remembers. conf/config.yaml always sets those of the types."""
+    return spec.model_fields_set - {key for key in (NODE_TYPE, EDGE_TYPE) if f"dataset.{key}" not in changes}
+
+
 def warn_of_direction(blueprint: Blueprint, chunk: Chunk) -> None:
     is_directed = chunk.is_directed
     was = {True: "directed", False: "undirected"}
     if blueprint.directed != is_directed and (is_directed or chunk.source.directed is False):
+        remedy = f"set dataset.directed={str(blueprint.directed).lower()}"
+        if chunk.source.format == HETERO_DATA:
+            remedy = "transform them as the training graphs were, as with ToUndirected"
         log.warning(
-            "The model was trained on %s edges, and these are read as %s. If that is wrong, set dataset.directed=%s",
-            *(was[blueprint.directed], was[is_directed], str(blueprint.directed).lower()),
+            "The model was trained on %s edges, and these are read as %s. If that is wrong, %s",
+            *(was[blueprint.directed], was[is_directed], remedy),
         )
 
 

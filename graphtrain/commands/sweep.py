@@ -135,6 +135,9 @@ def _gather(folder: RunFolder, plan: dict[str, Any], command: str, warnings: lis
     if ranked_on == "val_loss" and "class_weights" in plan["swept"]:
         # Losses under different weights cannot be compared.
         ranked_on = "val_balanced_accuracy"
+    if "link.negatives" in plan["swept"]:
+        # Of the metrics, only this does not move with the balance of the labels.
+        ranked_on = "val_auroc"
     measures = [f"{part}_{name}" for part in ("val", "test") for name in METRICS] + [
         "seconds_per_epoch",
         "graphs_per_second",

@@ -102,7 +102,7 @@ def chosen_folds(config: Config, splits: list[Split]) -> list[int]:
 
 def load(config: Config, checked: bool = True) -> Loaded:
     data = open_data(config)
-    describe(data)
+    describe(data, config.model)
     splits = split_data(data, config)
     chosen = [splits[fold] for fold in chosen_folds(config, splits)]
     sizes = (

@@ -127,7 +127,7 @@ class LinkDataset(GraphDataset):
     def __init__(self, graphs: Graphs, rows: np.ndarray, table: pl.DataFrame, features: Features, links: Links) -> None:
         super().__init__(graphs, rows, table, features)
         self.links = links
-        self.hidden = np.concatenate([links.hidden_counts(Adjacency(block)) for _, block in graphs.blocks(rows)])
+        self.hidden = np.concatenate([links.hidden_counts(links.adjacency(block)) for _, block in graphs.blocks(rows)])
         if idle := int((self.hidden == 0).sum()):
             log.info("No pairs to score: %s with no edge to hide or no pair left to join", counted(idle, "graph"))
 

@@ -19,6 +19,8 @@ SPLIT = "__split"  # the split that came with the data
 SMILES = "__smiles"
 FOLDER = "__folder"  # what the paths of images are relative to
 IMAGE_HASH = "__image_hash"
+NODE_TYPE, EDGE_TYPE = "node_type", "edge_type"
+HETERO_DATA = "PyG HeteroData"
 # Between a type of HeteroData and the name of a feature of that type.
 OF_TYPE = "::"
 NO_NODES = "it has no nodes"
@@ -99,7 +101,11 @@ def clean(chunk: Chunk, options: ReadOptions) -> Chunk:
     """Reject invalid graphs, merge repeated edges, and give undirected edges both directions."""
     source, graphs = chunk.source, chunk.graphs
     source = replace(source, ignored=source.ignored + named(graphs.node.names + graphs.edge.names, options.ignore))
-    graphs = replace(graphs, node=_chosen(graphs.node, options), edge=_chosen(graphs.edge, options))
+    node, edge = (
+        _with_types(_chosen(columns, options), key, options)
+        for columns, key in ((graphs.node, NODE_TYPE), (graphs.edge, EDGE_TYPE))
+    )
+    graphs = replace(graphs, node=node, edge=edge)
     if options.directed is not None:
         source = replace(source, directed=options.directed)
     if source.weight not in graphs.edge.number_names:
@@ -126,6 +132,17 @@ def _chosen(columns: Columns, options: ReadOptions) -> Columns:
     ignored = named(columns.names, options.ignore)
     columns = columns.select([name for name in columns.names if name not in ignored])
     return columns.as_categories(named(columns.number_names, options.categorical))
+
+
+def _with_types(columns: Columns, key: str, options: ReadOptions) -> Columns:
+    """The column of types as categories, and under the name `key`."""
+    chosen = getattr(options, key)
+    if chosen is None:
+        return columns
+    if plain_name(chosen) != key and len(columns) and (options.columns.binding or named(columns.names, [chosen])):
+        names = {name: f"other {name}" if plain_name(name) == key else name for name in columns.names}
+        columns = columns.renamed(names | {find_column(chosen, columns.names, f"dataset.{key}"): key})
+    return columns.as_categories([name for name in columns.number_names if plain_name(name) == key])
 
 
 def _find_problems(graphs: Graphs, source: Source) -> dict[int, str]:

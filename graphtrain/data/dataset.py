@@ -206,7 +206,7 @@ def _label_columns(
     if not candidates:
         raise InputError(
             f"{name} has no labels (its graph columns: {listing(columns)}). Add a column or a file of "
-            "labels, or name the column with dataset.label=NAME."
+            "labels, or name the column with dataset.label=NAME. To predict links, set task=link."
         )
     raise InputError(
         f"Several columns of {name} could be the label: {listing(candidates, 30)}. "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from graphtrain.data.chunks import OF_TYPE, named, spelt_like
+from graphtrain.data.chunks import EDGE_TYPE, NODE_TYPE, OF_TYPE, named, spelt_like
 from graphtrain.data.graphs import Columns
 from graphtrain.errors import InputError, listing
 from graphtrain.events import log
@@ -95,7 +95,7 @@ class Encoder:
         """`columns` under the names and in the kinds that were fitted."""
         if set(self.numbers) <= set(columns.number_names) and set(self.categories) <= set(columns.categories):
             return columns
-        columns = _renamed(self._as_one_hot_or_category(self._with_absent_types(columns)), self.names)
+        columns = _renamed(self._as_one_hot_or_category(columns), self.names)
         if missing := [name for name in self.names if name not in columns.names]:
             raise InputError(
                 f"The model needs the {kind} features {listing(missing)}, but the data has "
@@ -110,9 +110,11 @@ class Encoder:
         columns = columns.select([name for name in self.names if name not in parsed])
         return columns.join(Columns.of(len(columns), parsed)).as_categories(list(self.categories))
 
-    def _with_absent_types(self, columns: Columns) -> Columns:
+    def with_absent_types(self, columns: Columns) -> Columns:
         """HeteroData has no columns for a type that none of its graphs has."""
-        if not (kinds := named(columns.categories, ["node_type", "edge_type"])):
+        if not any(OF_TYPE in name for name in self.names) or not (
+            kinds := named(columns.categories, [NODE_TYPE, EDGE_TYPE])
+        ):
             return columns
         present = {*columns.categories[kinds[0]], *(name.rpartition(OF_TYPE)[0] for name in columns.names)}
         absent = [name for name in self.names if OF_TYPE in name and name.rpartition(OF_TYPE)[0] not in present]

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from graphtrain.data.cells import typed_columns
-from graphtrain.data.chunks import WHERE, find_column, named, user_columns, vector_columns
+from graphtrain.data.chunks import EDGE_TYPE, WHERE, find_column, named, user_columns, vector_columns
 from graphtrain.data.dataset import Dataset
 from graphtrain.data.encoded import Encoded
 from graphtrain.data.encoder import Encoder, EncoderFit, Scaling, SparseRows, Tally, side_by_side, vector_names
@@ -56,9 +56,7 @@ class Features:
         graphs, rows, steps = data.graphs, data.rows[train], model.random_walk_steps
         if steps:
             graphs = with_random_walks(graphs, steps, data.store.folder)
-        leaks = structural_columns(data, next(graphs.blocks(rows))[1]) if data.task.of_pairs else []
-        if leaks:
-            log.info("Left out, since they follow from the edges and would give hidden ones away: %s", listing(leaks))
+        leaks = structural_columns(data, next(graphs.blocks(rows))[1], spec.categorical) if data.task.of_pairs else []
         node_names = [
             name for name in (graphs.node.names if continuous else graphs.node.categories) if name not in leaks
         ]
@@ -70,10 +68,10 @@ class Features:
 
         types = attributes = weight = relation = degree = walks = graph = None
         if model.name == "hetero":
-            node, types = _NOTHING, Types.fit(blocks(), spec)
+            node, types = _NOTHING, Types.fit(blocks(), spec.categorical)
         else:
             node, edge = _plain_encoders(blocks(), spec.categorical)
-            attributes, weight, relation = _edge_encoders(edge, data.source.weight, model, spec.edge_type)
+            attributes, weight, relation = _edge_encoders(edge, data.source.weight, model)
         if not all(part.names for part in (types.nodes.values() if types else [node])):
             degree = Encoder.fit(map(degree_columns, blocks()))
         if steps:
@@ -147,6 +145,8 @@ class Features:
                 )
         if self.types:
             return self._encode_typed(graphs, self.types, tally)
+        edge = self.edge.with_absent_types(graphs.edge) if self.edge else graphs.edge
+        graphs = replace(graphs, node=self.node.with_absent_types(graphs.node), edge=edge)
         x = self._encode_nodes(self.node, graphs, None, tally)
         edge_attr = self.edge.encode(graphs.edge, "edge", tally) if self.edge else None
         edge_weight = edge_type = None
@@ -238,7 +238,7 @@ def _graph_columns(table: pl.DataFrame, names: list[str], categorical: list[str]
 
 
 def _edge_encoders(
-    edge: Encoder, weight_name: str | None, model: ModelSpec, type_column: str | None
+    edge: Encoder, weight_name: str | None, model: ModelSpec
 ) -> tuple[Encoder | None, Encoder | None, Encoder | None]:
     """The encoders of edge_attr, edge_weight and edge_type."""
     accepted = edge_inputs(model)
@@ -247,8 +247,8 @@ def _edge_encoders(
     if "edge_weight" in accepted and weight_name in edge.numbers:
         weight = Encoder({weight_name: Scaling(0.0, 1.0, edge.numbers[weight_name].fill)}, {})
     if "edge_type" in accepted and edge.categories:
-        usual = named(edge.categories, ["edge_type", "relation", "type"])
-        name = (named(edge.categories, [type_column or ""]) or usual or list(edge.categories))[0]
+        usual = named(edge.categories, [EDGE_TYPE]) or named(edge.categories, ["relation", "type"])
+        name = (usual or list(edge.categories))[0]
         relation = Encoder({}, {name: edge.categories[name]})
     if model.name == "rgcn" and relation is None:
         raise InputError(

@@ -7,13 +7,12 @@ from typing import Self
 
 import numpy as np
 
-from graphtrain.data.chunks import named
+from graphtrain.data.chunks import NODE_TYPE, named
 from graphtrain.data.colours import mix
 from graphtrain.data.encoder import Encoder, EncoderFit, SparseRows, Tally, category_indices
 from graphtrain.data.graphs import Columns, Graphs
 from graphtrain.errors import InputError, listing
 from graphtrain.events import log
-from graphtrain.schema import DatasetSpec
 from graphtrain.tasks import in_sorted_order
 
 # The types of whatever has none.
@@ -41,13 +40,13 @@ class Types:
     relations: list[Relation]
 
     @classmethod
-    def fit(cls, blocks: Iterable[Graphs], spec: DatasetSpec) -> Self:
+    def fit(cls, blocks: Iterable[Graphs], categorical: list[str]) -> Self:
         nodes: dict[str, EncoderFit] = defaultdict(EncoderFit)
         edges: dict[tuple[str, str, str], EncoderFit] = defaultdict(EncoderFit)
         forward, backward = Counter[tuple[str, str, str]](), Counter[tuple[str, str, str]]()
         for graphs in blocks:
-            node_column = _type_column(graphs.node, "node", spec.node_type)
-            edge_column = _type_column(graphs.edge, "edge", spec.edge_type)
+            node_column = _type_column(graphs.node, "node")
+            edge_column = _type_column(graphs.edge, "edge")
             (node_names, node_codes), node_features = (
                 _written(graphs.node, node_column, NODE),
                 _rest(graphs.node, node_column),
@@ -73,9 +72,9 @@ class Types:
         types = cls(
             node_column,
             edge_column,
-            {name: nodes[name].finish(spec.categorical) for name in in_sorted_order(nodes)},
+            {name: nodes[name].finish(categorical) for name in in_sorted_order(nodes)},
             [
-                Relation(*key, edges[key].finish(spec.categorical), backward[key] not in forward.values())
+                Relation(*key, edges[key].finish(categorical), backward[key] not in forward.values())
                 for key in sorted(edges)
             ],
         )
@@ -87,7 +86,11 @@ class Types:
             f"{name} ({listing(_vectors_as_one(part.names), 4) if part.names else 'degree'})"
             for name, part in self.nodes.items()
         )
-        log.info("Node types: %s", listing(nodes) if self.node_column else "one, since the nodes have no node_type")
+        log.info("Node types: %s", listing(nodes))
+        if self.node_column is None:
+            log.warning(
+                "No column of node types: all nodes are of one. If a column has them, set dataset.node_type=NAME"
+            )
         added = sum(relation.lacks_reverse for relation in self.relations)
         names = listing((f"{r.source} -{r.name}-> {r.target}" for r in self.relations), 8)
         log.info("Relations: %s%s", names, f"; the reverse of {added} is added" if added else "")
@@ -115,6 +118,11 @@ class Types:
         return types
 
 
+def node_types(graphs: Graphs) -> tuple[list[str], np.ndarray]:
+    """By the column node_type alone: the names of the types, and each node's place among them."""
+    return _written(graphs.node, next(iter(named(graphs.node.categories, [NODE_TYPE])), None), NODE)
+
+
 def interleaved(parts: list[SparseRows], types: np.ndarray) -> SparseRows:
     """Row i is the next row of parts[types[i]]. Read it back with that part's width."""
     columns = max(part.slots.shape[1] for part in parts)
@@ -127,9 +135,8 @@ def interleaved(parts: list[SparseRows], types: np.ndarray) -> SparseRows:
     return SparseRows(slots, values, max(part.width for part in parts))
 
 
-def _type_column(columns: Columns, kind: str, chosen: str | None) -> str | None:
-    wanted = (*([chosen] if chosen else []), *_USUAL_NAMES[kind])
-    return next((column for name in wanted for column in named(columns.categories, [name])), None)
+def _type_column(columns: Columns, kind: str) -> str | None:
+    return next((column for name in _USUAL_NAMES[kind] for column in named(columns.categories, [name])), None)
 
 
 def _rest(columns: Columns, type_column: str | None) -> Columns:

@@ -214,7 +214,7 @@ def pack(
         format_name, True in directions, labels_found, weights[0] if weights else None, has_empty_cells=True
     )
     first = 0
-    for chunk in assemble(table, nodes.finish(), edges.finish(), source):
+    for chunk in assemble(table, nodes.finish(), edges.finish(), source, None):
         chunk.problems.update({p - first: why for p, why in problems.items() if 0 <= p - first < chunk.table.height})
         first += chunk.table.height
         yield chunk

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import polars as pl
 
 from graphtrain.data import graphs as packing
 from graphtrain.data.cells import Census, to_columns
-from graphtrain.data.chunks import Chunk, Source, named, plain_name, user_columns
+from graphtrain.data.chunks import NODE_TYPE, Chunk, Source, named, plain_name, user_columns
 from graphtrain.data.graphs import Graphs, cut, offsets
 from graphtrain.errors import listing
 from graphtrain.readers.delimited import ROW
@@ -85,7 +86,9 @@ class Rows:
         return "" if row is None else f" ({self.name}, row {row})"
 
 
-def assemble(table: pl.DataFrame, nodes: Rows | None, edges: Rows, source: Source) -> Iterator[Chunk]:
+def assemble(
+    table: pl.DataFrame, nodes: Rows | None, edges: Rows, source: Source, type_column: str | None
+) -> Iterator[Chunk]:
     """Without `nodes`, a graph's nodes are the ends of its edges."""
     sizes = edges.counts(table.height) + (nodes.counts(table.height) if nodes else 0)
     source = replace(source, ignored=sorted(edges.ignored | (nodes.ignored if nodes else set())))
@@ -93,38 +96,43 @@ def assemble(table: pl.DataFrame, nodes: Rows | None, edges: Rows, source: Sourc
         note = f"Not features, since they are ids, splits, groups or masks: {listing(left_out)}"
         source = replace(source, notes=[*source.notes, note])
     for part in cut(np.arange(table.height), sizes, packing.BLOCK_SIZE):
-        graphs, problems, ids = _join(int(part[0]), len(part), nodes, edges)
+        graphs, problems, ids = _join(int(part[0]), len(part), nodes, edges, type_column)
         yield Chunk(graphs, table.slice(int(part[0]), len(part)), source, problems, node_ids=ids)
 
 
-def _with_types_in_ids(nodes: pl.DataFrame, edges: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """An id that repeats within its graph becomes type/id, if the edges give the types of their ends."""
-    types = {key: named((nodes if key == NODE else edges).columns, names) for key, names in _TYPE_NAMES.items()}
-    if not all(types.values()):
-        return nodes, edges
-    shared = (
-        nodes.filter(pl.struct(GRAPH, NODE).is_duplicated())
-        .select(pl.concat_str(GRAPH, NODE, separator="/"))
-        .to_series()
-    )
+def _end_types(edges: pl.DataFrame) -> dict[str, str]:
+    """The columns with the types of both ends, or nothing."""
+    found = {end: named(edges.columns, _TYPE_NAMES[end]) for end in (SOURCE, TARGET)}
+    return {end: columns[0] for end, columns in found.items()} if all(found.values()) else {}
 
-    def typed(key: str) -> pl.Expr:
-        is_shared = pl.concat_str(GRAPH, key, separator="/").is_in(shared.implode())
-        with_type = pl.concat_str(pl.col(types[key][0]).fill_null(""), key, separator="/")
+
+def _nodes_of_ends(edges: pl.DataFrame, is_typed: bool) -> pl.DataFrame:
+    types = {end: [pl.col(column).alias(NODE_TYPE)] for end, column in _end_types(edges).items() if is_typed}
+    ends = [edges.select(GRAPH, pl.col(end).alias(NODE), *types.get(end, ())).unique() for end in (SOURCE, TARGET)]
+    return pl.concat(ends).unique().drop_nulls(NODE).with_columns(pl.lit(0).alias(ROW))
+
+
+def _with_types_in_ids(nodes: pl.DataFrame, edges: pl.DataFrame, column: str) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """In a graph where an id repeats, each id becomes type/id."""
+    is_shared = pl.col(GRAPH).is_in(nodes.filter(pl.struct(GRAPH, NODE).is_duplicated())[GRAPH].implode())
+
+    def typed(key: str, kind: str) -> pl.Expr:
+        with_type = pl.concat_str(pl.col(kind).fill_null(""), key, separator="/")
         return pl.when(is_shared).then(with_type).otherwise(key).alias(key)
 
-    return nodes.with_columns(typed(NODE)), edges.with_columns(typed(SOURCE), typed(TARGET))
+    return nodes.with_columns(typed(NODE, column)), edges.with_columns(starmap(typed, _end_types(edges).items()))
 
 
-def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Graphs, dict[int, str], pl.Series]:
+def _join(
+    first: int, count: int, nodes: Rows | None, edges: Rows, type_column: str | None
+) -> tuple[Graphs, dict[int, str], pl.Series]:
     problems: dict[int, str] = {}
     edge_rows = edges.of_graphs(first, first + count)
     edge_rows = edge_rows[np.argsort(edge_rows[GRAPH].to_numpy(), kind="stable")]
-    if nodes:
-        node_rows, edge_rows = _with_types_in_ids(nodes.of_graphs(first, first + count), edge_rows)
-    else:
-        ends = [edge_rows.select(GRAPH, pl.col(end).alias(NODE)).unique() for end in (SOURCE, TARGET)]
-        node_rows = pl.concat(ends).unique().drop_nulls().with_columns(pl.lit(0).alias(ROW))
+    node_rows = nodes.of_graphs(first, first + count) if nodes else _nodes_of_ends(edge_rows, type_column is not None)
+    types = named(node_rows.columns, [type_column or ""]) or named(node_rows.columns, _TYPE_NAMES[NODE])
+    if types and _end_types(edge_rows):
+        node_rows, edge_rows = _with_types_in_ids(node_rows, edge_rows, types[0])
     # Nodes go by id, so that the order of the rows cannot change a result.
     names = node_rows.select(pl.col(NODE).drop_nulls().unique()).sort(pl.col(NODE).cast(pl.Int64, strict=False), NODE)
     known = Places(names[NODE])
@@ -142,11 +150,7 @@ def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Grap
         for graph, node, row in wrong.unique(GRAPH, keep="first").select(GRAPH, NODE, ROW).rows():
             what = "a node has no id" if node is None else f"the node id '{node}' is a duplicate"
             remedy = "; if types share ids, give the edges source_type and target_type columns"
-            is_typed = (
-                node is not None
-                and named(node_rows.columns, _TYPE_NAMES[NODE])
-                and not named(edge_rows.columns, _TYPE_NAMES[SOURCE])
-            )
+            is_typed = node is not None and types and not _end_types(edge_rows)
             problems[graph - first] = what + nodes.place(row) + (remedy if is_typed else "")
 
     pairs = np.empty((edge_rows.height, 2), dtype=np.int64)
@@ -161,9 +165,8 @@ def _join(first: int, count: int, nodes: Rows | None, edges: Rows) -> tuple[Grap
 
     columns = []
     for rows, frame in ((nodes, node_rows), (edges, edge_rows)):
-        typed, wrong_rows = to_columns(
-            frame, rows.census if rows else {}, edges.categorical if rows is None else rows.categorical
-        )
+        census = rows.census if rows else dict.fromkeys(types, Census(words=1))
+        typed, wrong_rows = to_columns(frame, census, (rows or edges).categorical)
         for index, problem in wrong_rows.items():
             problems.setdefault(frame[GRAPH][index] - first, problem + (rows or edges).place(frame[ROW][index]))
         columns.append(typed)

@@ -44,7 +44,7 @@ def read(path: Path, options: ReadOptions, scratch: Path) -> Iterator[Chunk]:
     source = Source(
         "DGL tables" if is_dgl else "tables", is_dgl, weight=sheets["edges"].find("weight"), has_empty_cells=True
     )
-    yield from assemble(ids.table, nodes, edges, source)
+    yield from assemble(ids.table, nodes, edges, source, options.node_type)
 
 
 def _pick(table: str, names: list[str], path: Path) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from graphtrain.data.chunks import OF_TYPE, WHERE, Chunk, Source, from_edge_lists, vector_columns
+from graphtrain.data.chunks import HETERO_DATA, OF_TYPE, WHERE, Chunk, Source, from_edge_lists, vector_columns
 from graphtrain.data.graphs import Columns, offsets
 from graphtrain.readers.records import Invalid, graph_arrays, table_cells, text_table
 
@@ -56,7 +56,7 @@ class _Parts:
             for column, cells in vector_columns(name, values).items():
                 # As in PyG, where integer features index an embedding.
                 if values.dtype.kind in "iu" and not name.endswith("edge_weight"):
-                    texts[column] = pl.repeat(None, ptr[-1], dtype=pl.Int64, eager=True).scatter(
+                    texts[column] = pl.repeat(None, int(ptr[-1]), dtype=pl.Int64, eager=True).scatter(
                         rows, cells.astype(np.int64)
                     )
                 else:
@@ -91,7 +91,7 @@ def pack(graphs: Iterable[tuple[str, Typed | str]]) -> Iterator[Chunk]:
     table = text_table(rows)
     labels = [name for name in table.columns if name == "y" or name.startswith("y[")]
     ids = pl.Series([f"{part.type}/{i}" for part in nodes.parts for i in range(part.rows)], dtype=pl.String)
-    source = Source("PyG HeteroData", True, labels, has_empty_cells=True)
+    source = Source(HETERO_DATA, None, labels, has_empty_cells=True)
     yield Chunk(from_edge_lists(counts, pairs, nodes.columns(), edges.columns()), table, source, problems, node_ids=ids)
 
 

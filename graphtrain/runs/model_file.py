@@ -38,6 +38,8 @@ class Blueprint:
             correlation=self.reading.correlation,
             threshold=self.reading.threshold,
             top_k=self.reading.top_k,
+            node_type=self.reading.node_type,
+            edge_type=self.reading.edge_type,
             ignore=self.reading.ignore,
             columns=RememberedRoles(**self.reading.columns.model_dump()),
             categorical=self.features.categorical,
