@@ -9,7 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 from samples import dataset_of, probabilities, read_json, read_rows, rings_and_stars, write_jsonl
 
 from graphtrain.commands import run
@@ -192,7 +194,19 @@ def test_newer_formats_are_refused(command, small):
         assert "has format 99" in command(*arguments, status=2).err
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").glob("*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "model",
+    sorted(ROOT.glob("tests/stored/*_models/*.safetensors")),
+    ids=lambda path: f"{path.parent.name} {path.stem}",
+)
+def test_model_files_stored_by_each_release_predict_as_they_did(command, model):
+    command("predict", model, model.parent / "data", "--out", "p.csv")
+    assert_frame_equal(pl.read_csv("p.csv"), pl.read_csv(model.with_suffix(".csv")), abs_tol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "stored", [file.parent for file in sorted(ROOT.glob("tests/stored/*/config.yaml"))], ids=lambda path: path.name
+)
 def test_runs_stored_by_each_release_still_open(command, stored):
     shutil.copytree(stored, "run")
     metrics, expected = read_json("run/metrics.json"), probabilities("run/predictions.csv")

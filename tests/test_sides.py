@@ -48,11 +48,16 @@ def assert_close(path, expected):
 
 @pytest.mark.parametrize(
     ("settings", "low", "high"),
-    [([], 0.35, 0.65), (["dataset.text=note"], 0.95, 1), (["dataset.image=photo", "image.size=32"], 0.95, 1)],
-    ids=["graph", "text", "image"],
+    [
+        ([], 0.35, 0.65),
+        (["dataset.text=note"], 0.95, 1),
+        (["dataset.text=note", "batch_size=2", "lr=0.001", "epochs=3"], 0.95, 1),
+        (["dataset.image=photo", "image.size=32"], 0.95, 1),
+    ],
+    ids=["graph", "text", "text in twos", "image"],
 )
 def test_a_label_that_needs_both_inputs_is_learned_only_from_both(command, data, settings, low, high):
-    command("train", f"dataset.path={data}", *settings, "epochs=10", "split.test=0.25", "engine=reference", "out=run")
+    command("train", f"dataset.path={data}", "epochs=10", *settings, "split.test=0.25", "engine=reference", "out=run")
     assert low <= read_json("run/metrics.json")["test"]["accuracy"] <= high
 
 
@@ -65,7 +70,7 @@ def test_predictions_depend_on_neither_batch_size_nor_column_names_nor_a_zip(com
     expected = probabilities("all.csv")
     assert_close("all.csv", probabilities("run/predictions.csv"))
     pl.read_csv(small / "graphs.csv").rename({"note": "a", "photo": "b"}).write_csv(small / "graphs.csv")
-    assert "dataset.image" in command("predict", "run", small, "--out", "p.csv", status=2).err
+    assert "dataset.text" in command("predict", "run", small, "--out", "p.csv", status=2).err
     zipped = shutil.make_archive("zipped", "zip", ".", "small")
     for size in (1, 7):
         command("predict", "run", zipped, "--out", "p.csv", f"batch_size={size}", "dataset.text=a", "dataset.image=b")
@@ -141,6 +146,8 @@ def test_a_changed_image_is_changed_data(command, small):
     assert "bit-identical" in command("reproduce", "run").out
     shutil.copy(small / "images/1.png", small / "images/2.png")
     assert "has changed" in command("evaluate", "run", status=2).err
+    command("train", f"dataset.path={small}", "dataset.image=photo", "image.size=16", "epochs=1", "out=later")
+    assert "images changed" in command("compare", "later", "run", status=2).err
 
 
 def test_graphs_that_differ_only_in_their_texts_are_no_duplicates(command, data):
@@ -244,3 +251,19 @@ def test_objects_carry_texts_too():
     model = graphtrain.load(graphtrain.train(graphs, epochs=1, overrides={"dataset.text": "note"}).path)
     before, graphs[0].note = model.predict(graphs[0])["p_1"][0], "a star"
     assert model.predict(graphs[0])["p_1"][0] != before
+
+
+def test_every_way_of_having_no_text_or_image_is_masked():
+    graphs = rings_and_stars(20)
+    Image.new("L", (3, 3)).save("a.png")
+    for graph in graphs:
+        graph.note, graph.photo = "half an emoji \ud83d", Path("a.png")
+    model = graphtrain.load(
+        graphtrain.train(graphs, epochs=1, overrides={"dataset.text": "note", "dataset.image": "photo"}).path
+    )
+    full, graph = model.predict(graphs[0])["p_1"][0], graphs[0]
+    graph.note = graph.photo = float("nan")
+    masked = model.predict(graph)["p_1"][0]
+    graph.note = graph.photo = None
+    with pytest.warns(UserWarning, match="in some or all of the input"):
+        assert model.predict(graph)["p_1"][0] == masked != full

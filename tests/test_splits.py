@@ -117,6 +117,7 @@ def test_a_study_averages_repeats_then_folds_and_a_fold_alone_is_the_same(comman
         "split=kfold",
         "split.num_folds=3",
         "device=cpu",
+        "engine=reference",
     ]
     command(*shared, "repeats=2", "out=study")
     losses = np.array(
@@ -129,7 +130,7 @@ def test_a_study_averages_repeats_then_folds_and_a_fold_alone_is_the_same(comman
     assert read_json("study/fold_1_repeat_0/split.json") == read_json("study/fold_1_repeat_1/split.json")
     assert command("evaluate", "study", "--json").json == metrics
     command(*shared, "split.fold=1", "seed=1", "out=alone")
-    command(*shared, "repeats=2", "jobs=2", "out=parallel")
+    command(*shared, "repeats=2", "jobs=2", "num_workers=1", "out=parallel")
     assert read_rows("alone/predictions.csv") == read_rows("study/fold_1_repeat_1/predictions.csv")
     assert read_json("parallel/metrics.json") == metrics
 

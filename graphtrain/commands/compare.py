@@ -93,6 +93,9 @@ def _require_alike(folders: list[RunFolder]) -> None:
     def splits(folder: RunFolder) -> list[Any]:
         return [read_json(group[0] / SPLIT) for group in folder.folds()]
 
+    images = {(folder.config().dataset.image, folder.provenance().get("image_hash")) for folder in folders}
+    if len(images) > len(dict(images)):
+        raise InputError("The images changed between these runs, so their scores cannot be compared.")
     first, expected = folders[0], splits(folders[0])
     for other in folders[1:]:
         if (
@@ -140,7 +143,9 @@ def _names(folders: list[RunFolder], configs: list[Config]) -> list[str]:
     for folder, config in zip(folders, configs, strict=True):
         namesakes = [flat(other) for other in configs if other.model.name == config.model.name]
         differing = [
-            f"{key}={value}" for key, value in flat(config).items() if any(other[key] != value for other in namesakes)
+            f"{key}={'null' if value is None else value}"
+            for key, value in flat(config).items()
+            if any(other[key] != value for other in namesakes)
         ]
         telling = differing if len(differing) <= 3 else [f"({folder.path.name})"]
         names.append(" ".join([config.model.name, *["tuned"] * (folder.kind == "search"), *telling]))

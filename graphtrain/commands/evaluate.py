@@ -31,6 +31,8 @@ def evaluate(path: Path, arguments: Sequence[str], trust_code: bool) -> dict[str
     folder = RunFolder.open(path)
     groups = folder.folds()
     changes = only_keys(settings(arguments), _KEYS, "evaluate")
+    if any(changes.get(key, "") is None for key in ("dataset.text", "dataset.image")):
+        raise InputError("A model cannot be scored without its text or image. Train one without, and use `compare`.")
     if "batch_size" in changes:
         changes.setdefault("eval.batch_size", changes.pop("batch_size"))
     config = with_settings(folder.values(), {key: value for key, value in changes.items() if key != "dataset"})

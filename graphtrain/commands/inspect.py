@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch_geometric.data import Batch
 
-from graphtrain.commands.loading import describe, open_data, split_data
+from graphtrain.commands.loading import describe, fit_features, open_data, split_data
 from graphtrain.data.batching import GraphDataset
 from graphtrain.data.features import Features
 from graphtrain.data.inspection import findings, statistics
@@ -31,6 +31,9 @@ def inspect(config: Config, with_batch: bool) -> tuple[dict[str, Any], Batch | N
         else:
             for finding in findings(data, splits, config.dataset.graph_features, unused_columns=True):
                 log.warning("%s", finding.text)
+        if data.side_columns:
+            # For its counts of empty and cut cells.
+            GraphDataset.of(data, fit_features(config, data, np.arange(len(data))))
         if with_batch:
             # Plain graphs, whatever the model, since this shows how nodes are offset.
             features = Features.fit(

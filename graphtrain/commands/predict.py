@@ -20,7 +20,7 @@ from graphtrain.data.images import with_images_checked
 from graphtrain.engines.base import Engine
 from graphtrain.engines.choice import choose_engine
 from graphtrain.engines.devices import computing, resolve_device
-from graphtrain.errors import InputError
+from graphtrain.errors import InputError, listing
 from graphtrain.events import log, progress
 from graphtrain.files import atomic, scratch_folder
 from graphtrain.readers.sources import read_objects, read_path
@@ -38,6 +38,8 @@ _KEYS = (
     "device",
     "threads",
 )
+# In these, a field that is empty in every graph leaves no trace.
+_WITHOUT_HEADER = ("JSON Lines", "Parquet", "SDF", "PyG", HETERO_DATA, "NetworkX")
 
 
 class Predictor:
@@ -90,6 +92,7 @@ class Predictor:
                     warn_of_direction(blueprint, chunk)
                 remembered = named(user_columns(chunk.table), [blueprint.id_column or ""])
                 ids = graph_ids(chunk.table, config.dataset.id or next(iter(remembered), None), done)
+                chunk = _with_side_columns(chunk, features[0])
                 status = _problems(chunk, features[0])
                 models = list(zip(engines, _datasets(chunk, status, features), strict=False))
                 tally.update(models[0][1].tally if models else {})
@@ -129,6 +132,23 @@ class Predictor:
         return scored.select(
             ids.alias("id"), pl.exclude(vectors), status.fill_null("ok").alias("status"), pl.col(vectors)
         )
+
+
+def _with_side_columns(chunk: Chunk, features: Features) -> Chunk:
+    table, columns = chunk.table, user_columns(chunk.table)
+    for name, side in (("text", features.text), ("image", features.image)):
+        if side is None or named(columns, [side.column]):
+            continue
+        if chunk.source.format not in _WITHOUT_HEADER:
+            raise InputError(
+                f"The model takes each graph's {name} from the column '{side.column}', but the input's columns are: "
+                f"{listing(columns)}. Name another with dataset.{name}, or a table that has it with dataset.label_file."
+            )
+        log.warning(
+            "No %s in some or all of the input: if its field is not '%s', set dataset.%s", name, side.column, name
+        )
+        table = table.with_columns(pl.lit(None, pl.String).alias(side.column))
+    return replace(chunk, table=table)
 
 
 def _problems(chunk: Chunk, features: Features) -> pl.Series:

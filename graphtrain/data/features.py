@@ -121,6 +121,9 @@ class Features:
 
     def with_columns(self, text: str | None, image: str | None) -> Self:
         """For data that has its texts or images in columns of other names."""
+        for name, column, known in (("text", text, self.text), ("image", image, self.image)):
+            if column and not known:
+                raise InputError(f"The model was trained without any {name}, so leave out dataset.{name}.")
         return replace(
             self,
             text=replace(self.text, column=text) if self.text and text else self.text,
@@ -201,7 +204,7 @@ def report_tally(tally: Tally) -> None:
         ("left out", log.warning, "Left out, since training did not see their type or relation", None),
         ("no link", log.info, "No rows, since no pair of nodes is left to join", None),
         ("masked", log.info, "Graphs with no text or image, which is masked", "cell"),
-        ("cut", log.warning, "Texts cut short, which a larger text.max_tokens would keep whole", "cell"),
+        ("cut", log.warning, "Texts cut short, by text.max_tokens or the encoder's own limit", "cell"),
     ):
         found = [(name, count) for (kind, name), count in tally.items() if kind == what and count]
         if cells := [f"{counted(count, noun)} of {name}" if noun else counted(count, name) for name, count in found]:

@@ -68,7 +68,9 @@ def image_files(table: pl.DataFrame, column: str) -> pl.DataFrame:
     folders = table[FOLDER] if FOLDER in table.columns else [""] * table.height
     paths = [
         None if blank else str(Path(folder or "", name.replace("\\", "/")))
-        for folder, name, blank in zip(folders, table[column], is_blank(table[column]), strict=True)
+        for folder, name, blank in zip(
+            folders, table[column], is_blank(table[column]) | (table[column] == "nan"), strict=True
+        )
     ]
     return pl.DataFrame([pl.Series("path", paths, dtype=pl.String), table[WHERE]])
 

@@ -62,7 +62,8 @@ class TextInput:
 
     def tokens(self, text: str | None) -> tuple[list[int], bool]:
         """The ids, and whether the text was cut short."""
-        if not (text and text.strip()):
+        # What pandas leaves in an empty cell arrives as "nan".
+        if not (text and text.strip()) or text == "nan":
             return [], False
         if self.tokenizer is not None:
             encoding = self._pretrained.encode(text)

@@ -1,5 +1,6 @@
 """PyG layers and autograd. This engine defines the result that the others must match."""
 
+import multiprocessing
 from collections.abc import Iterator
 
 import numpy as np
@@ -72,6 +73,8 @@ class ReferenceEngine(Engine):
             self._sampler,
             training.spec.seed,
             num_workers=workers,
+            # The platform's own way to start them: inside a job, the default is joblib's, which torch cannot use.
+            multiprocessing_context=multiprocessing.get_all_start_methods()[0] if workers else None,
             persistent_workers=workers > 0,
             pin_memory=self.device.type == "cuda" and pin is not False,
         )

@@ -45,17 +45,22 @@ class Backbone:
 
     @classmethod
     def named(cls, name: str, key: str, finetune: bool) -> Self:
+        if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+            raise InputError(f"{key}={name} is not a folder. {_CHECK_NAME}")
         with _transformers(f"{key}={name}", _CHECK_NAME) as library:
             config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
             width = getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
             values = json.loads(config.to_json_string(use_diff=False))
+        kind = key.partition(".")[0]
+        if ("vocab_size" in values) != (kind == "text"):
+            raise InputError(f"{key} needs a model of {kind}s, and {name} is none.")
         # The names of its classes say nothing of the encoder.
         return cls(name, {k: v for k, v in values.items() if k not in ("id2label", "label2id")}, width, finetune)
 
 
 def load_tokenizer(backbone: Backbone) -> tuple[str, int]:
     """The tokenizer as JSON, and the most tokens that the model takes."""
-    with _transformers(backbone.name, "text.encoder needs a model of text, with a fast tokenizer.") as library:
+    with _transformers(backbone.name, "It needs a tokenizer that the tokenizers library can load.") as library:
         tokenizer = library.AutoTokenizer.from_pretrained(backbone.name, trust_remote_code=False)
         limit = min(tokenizer.model_max_length, backbone.config.get("max_position_embeddings") or 10**9)
         return tokenizer.backend_tokenizer.to_str(), int(limit)
@@ -63,7 +68,9 @@ def load_tokenizer(backbone: Backbone) -> tuple[str, int]:
 
 def load_image_settings(backbone: Backbone) -> tuple[int, list[float], list[float]]:
     """The size, mean and deviation that it was trained with. Its own processor would need torchvision."""
-    with _transformers(backbone.name, "image.encoder needs a model of images.") as library:
+    with _transformers(
+        backbone.name, "It needs a preprocessor_config.json with a size, a mean and a deviation."
+    ) as library:
         settings = json.loads(Path(library.utils.cached_file(backbone.name, "preprocessor_config.json")).read_bytes())
         size = settings.get("crop_size") or settings["size"]
         return min(size.values()) if isinstance(size, dict) else size, settings["image_mean"], settings["image_std"]

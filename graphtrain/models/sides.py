@@ -7,15 +7,32 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Batch
 
-from graphtrain.models.layers import Side, batch_norm
+from graphtrain.models.layers import Side
 from graphtrain.models.pretrained import Pretrained
 
 _FIELDS = {"text": ("input_ids", "attention_mask"), "image": ("image", "has_image")}
+_LEAST_ROWS = 4
+_ROW_MOMENTUM = 0.05
+
+
+class _Standardise(nn.BatchNorm1d):
+    """Batch norm, but by running statistics for a few rows, whose own would leave little more than a sign."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or len(x) >= _LEAST_ROWS:
+            return super().forward(x)
+        mean, variance = self.running_mean, self.running_var
+        assert mean is not None and variance is not None
+        with torch.no_grad():
+            for row in x.float():
+                variance.lerp_((row - mean).square(), _ROW_MOMENTUM)
+                mean.lerp_(row, _ROW_MOMENTUM)
+        return (x - mean) / (variance + self.eps).sqrt() * self.weight + self.bias
 
 
 def standardised_linear(width: int, hidden: int) -> nn.Module:
     """What differs between graphs starts out tiny beside what they share, and batch norm brings it out."""
-    return nn.Sequential(nn.Linear(width, hidden, bias=False), batch_norm(hidden))
+    return nn.Sequential(nn.Linear(width, hidden, bias=False), _Standardise(hidden))
 
 
 class SmallText(nn.Module):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,8 @@ def cell_text(value: Any) -> str | None:
         return "[" + ",".join(cell_text(item) or "nan" for item in value) + "]"
     if isinstance(value, float):
         return number_text(value)
-    return None if value is None or value == "" else str(value)
+    # JSON can hold half of an emoji, which is no text.
+    return None if value is None or value == "" else str(value).encode(errors="replace").decode()
 
 
 def label_cells(y: Any) -> dict[str, str | None]:
@@ -146,7 +147,7 @@ def table_cells(fields: Mapping[str, Any]) -> dict[str, str | None]:
     for name, value in fields.items():
         if hasattr(value, "shape") and np.prod(value.shape) == 1:
             value = value.item()
-        if name not in _STRUCTURE and isinstance(value, str | int | float):
+        if name not in _STRUCTURE and isinstance(value, str | int | float | PurePath):
             cells[name.lstrip("_")] = cell_text(value)
     if own_id := cells.get("graph_id") or cells.get("id"):
         cells[ID] = own_id
