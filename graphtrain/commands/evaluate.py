@@ -89,7 +89,8 @@ def _score(run: RunFolder, config: Config, data: Dataset, is_external: bool, tru
     else:
         split = saved_split(run, data)
         parts = {"val": split.val, "test": split.test}
-    metrics = run.metrics() | {"engine": engine.name, "data": data.counts(), "val": dict.fromkeys(run.metrics()["val"])}
+    saved = run.metrics()
+    metrics = saved | {"engine": engine.name, "data": data.counts(), "val": dict.fromkeys(saved["val"])}
     for part, indices in parts.items():
         if not len(graphs.targets_of(indices)):
             raise InputError(

@@ -70,7 +70,8 @@ class Predictor:
         config = Composer().compose([], only_keys(changes, _KEYS, "predict"))
         features = [b.features.with_columns(config.dataset.text, config.dataset.image) for b, _ in self.models]
         blueprint = self.models[0][0]
-        given = {key: value for key, value in config.dataset.read_options() if key in stated(config.dataset, changes)}
+        keys = stated(config.dataset, changes)
+        given = {key: value for key, value in config.dataset.read_options() if key in keys}
         options = blueprint.read_options().but(**{"label_file": None if blueprint.features.reads_table else ""} | given)
         chunks = (
             read_path(Path(source).expanduser(), options)

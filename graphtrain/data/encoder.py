@@ -54,11 +54,11 @@ class Encoder:
     categories: dict[str, list[str]]
 
     @staticmethod
-    def fit(pieces: Iterable[Columns], categorical: list[str] | None = None) -> "Encoder":
+    def fit(pieces: Iterable[Columns]) -> "Encoder":
         fitting = EncoderFit()
         for piece in pieces:
             fitting.add(piece)
-        return fitting.finish(categorical)
+        return fitting.finish(None)
 
     @property
     def names(self) -> list[str]:
